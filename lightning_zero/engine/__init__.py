@@ -1,0 +1,1 @@
+"""The fast path: units of parameters, their gathers and their gradients."""

@@ -1,0 +1,1 @@
+"""Devices, host memory, collectives and the agreement between ranks."""

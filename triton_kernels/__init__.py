@@ -1,0 +1,1 @@
+"""Triton kernels and their torch references. Importing this package does not import Triton."""
