@@ -33,8 +33,10 @@ def _blocks(tensor: Tensor) -> Iterator[slice]:
 
 def _store(source: Tensor, out: Tensor, previous: Tensor | None, scale: float) -> None:
     wide = torch.promote_types(out.dtype, torch.float32)
+    if source.data_ptr() == out.data_ptr() and source.dtype == out.dtype and out.is_contiguous():
+        source = out  # `copy_` then does nothing
     if previous is None and scale == 1:
-        out.copy_(source)  # returns at once when both are the same memory
+        out.copy_(source)
     elif previous is None and source.dtype == out.dtype == wide:
         torch.mul(source, scale, out=out)
     elif previous is not None and source.dtype == out.dtype == previous.dtype == wide:
