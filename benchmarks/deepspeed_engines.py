@@ -74,6 +74,7 @@ class DeepSpeed(Engine):
             "zero_optimization": zero,
             "zero_allow_untested_optimizer": True,
             "train_micro_batch_size_per_gpu": shape.rows,
+            "timers": {"throughput": {"enabled": False}},  # it synchronises the device on every step
         }
         return PortableDeepSpeedStrategy(config, shape)
 

@@ -28,6 +28,7 @@ CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "lightning.pytorch"])
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the other check starts CUDA, which a fork cannot inherit
 
 HOST_RESERVE = 2**30
+POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ class Launch:
             finally:
                 for process in ranks:
                     _end(process)
+                for leftover in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_*_127.0.0.1_{port}_*"):
+                    leftover.unlink()  # DeepSpeed never removes its shared memory
             outcome.reports = [channel.read(rank) for rank in range(self.shape.ranks)]
         return outcome
 
@@ -126,7 +129,7 @@ class Launch:
                 with suppress(psutil.Error):  # a rank may exit at any moment
                     outcome.peak_pss = max(outcome.peak_pss, sum(pss(process.pid) for process in ranks))
             else:
-                wait([process.sentinel for process in ranks if process.exitcode is None], timeout=0.1)
+                wait([process.sentinel for process in ranks if process.exitcode is None], timeout=POLL_SECONDS)
         return outcome
 
 

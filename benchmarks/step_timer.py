@@ -10,7 +10,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from processes import Channel, Launch, pss
+from processes import POLL_SECONDS, Channel, Launch, pss
 from shapes import Shape
 from workload import ENGINES, Workload, make_trainer
 
@@ -64,6 +64,7 @@ class StepTimer(pl.Callback):
             self.marks.append(time.perf_counter())
         if timed == self.shape.steps and trainer.is_global_zero:
             self.channel.sampling.touch()
+            time.sleep(POLL_SECONDS)  # until the parent has noticed
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         assert isinstance(pl_module, Workload)

@@ -73,6 +73,9 @@ class Translator(L.LightningModule):
         batch["labels"][batch["labels"] == self.tokenizer.pad_token_id] = -100
         return batch
 
+    def loader(self, pairs: list[Pair], shuffle: bool = False) -> DataLoader:
+        return DataLoader(pairs, batch_size=16, shuffle=shuffle, collate_fn=self.collate)  # type: ignore[arg-type]
+
     def translate(self, prompts: list[str]) -> list[str]:
         inputs = self.tokenizer(prompts, padding=True, return_tensors="pt").to(self.device)
         return self.tokenizer.batch_decode(self.t5.generate(**inputs, max_new_tokens=24), skip_special_tokens=True)
@@ -81,7 +84,7 @@ class Translator(L.LightningModule):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=40, help="optimizer steps")
-    parser.add_argument("--out", default="checkpoints/t5", help="folder for the checkpoints")
+    parser.add_argument("--out", default="lightning_logs/t5", help="folder for the checkpoints")
     args = parser.parse_args()
 
     L.seed_everything(0)
@@ -105,14 +108,10 @@ def main() -> None:
         callbacks=[best, last],
         logger=False,
     )
-    train_loader = DataLoader(train, batch_size=16, shuffle=True, collate_fn=model.collate)  # type: ignore[arg-type]
-    validation_loader = DataLoader(validation, batch_size=32, collate_fn=model.collate)  # type: ignore[arg-type]
-    test_loader = DataLoader(test, batch_size=32, collate_fn=model.collate)  # type: ignore[arg-type]
-
-    trainer.validate(model, validation_loader, verbose=False)
-    trainer.fit(model, train_loader, validation_loader)
-    trainer.test(model, test_loader, ckpt_path="best")
-    trainer.test(model, test_loader, ckpt_path="last")
+    trainer.validate(model, model.loader(validation), verbose=False)
+    trainer.fit(model, model.loader(train, shuffle=True), model.loader(validation))
+    trainer.test(model, model.loader(test), ckpt_path="best")
+    trainer.test(model, model.loader(test), ckpt_path="last")
 
     if trainer.is_global_zero:
         # An ordinary checkpoint: one process opens it, with no strategy.
