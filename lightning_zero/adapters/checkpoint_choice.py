@@ -13,6 +13,7 @@ from typing import Any
 from lightning_utilities.core.rank_zero import rank_zero_warn
 
 from lightning_zero.checkpoint.newest import Search, find_last
+from lightning_zero.checkpoint.stored_tensor import DataAssignment
 from lightning_zero.runtime.world import current_world
 
 _LAST = "last"
@@ -57,8 +58,8 @@ def _choose(trainer: Any, path: Any) -> Any:
 
 def choose_together(connector: Any, applies_to: Callable[[Any], bool]) -> None:
     """Wraps the class `connector`, once, for the strategies that `applies_to` accepts."""
-    parse, resume_start = connector._parse_ckpt_path, connector.resume_start
-    if getattr(resume_start, "chooses_together", False):
+    parse, restore = connector._parse_ckpt_path, connector._restore_modules_and_callbacks
+    if getattr(restore, "chooses_together", False):
         return
 
     @wraps(parse)
@@ -69,11 +70,12 @@ def choose_together(connector: Any, applies_to: Callable[[Any], bool]) -> None:
                 return _LAST
         return parse(self, state_fn, ckpt_path, *args, **kwargs)
 
-    @wraps(resume_start)
+    @wraps(restore)
     def resume_together(self: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
-        if applies_to(self.trainer.strategy):
-            checkpoint_path = _choose(self.trainer, checkpoint_path)
-        resume_start(self, checkpoint_path, *args, **kwargs)
+        if not applies_to(self.trainer.strategy):
+            return restore(self, checkpoint_path, *args, **kwargs)
+        with DataAssignment():
+            return restore(self, _choose(self.trainer, checkpoint_path), *args, **kwargs)
 
     resume_together.chooses_together = True  # type: ignore[attr-defined]
-    connector._parse_ckpt_path, connector.resume_start = leave_last_open, resume_together
+    connector._parse_ckpt_path, connector._restore_modules_and_callbacks = leave_last_open, resume_together

@@ -173,7 +173,8 @@ class CheckpointHooks(_Strategy):
                 "Load bare weights with `module.load_state_dict`."
             )
         rest = {key: value for key, value in checkpoint.items() if key not in _READ_BY_SLICE}
-        return checkpoint | current_saver().together(partial(loaded, rest), f"Reading {self._loading}")
+        current_saver().together(partial(loaded, rest), f"Reading {checkpoint_path}")
+        return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None

@@ -116,7 +116,9 @@ class Archive:
             raise CheckpointError(f"{file.place} is damaged, or is a compressed zip that torch.save did not write.")
         self.records: dict[str, tuple[Record, int]] = {}
         end = 0
-        for entry, header in zip(entries, file.read_many([(e.header_offset, _HEADER.size) for e in entries]), strict=True):
+        for entry, header in zip(
+            entries, file.read_many([(e.header_offset, _HEADER.size) for e in entries]), strict=True
+        ):
             magic, *_, name_length, extra_length = _HEADER.unpack(header)
             offset = entry.header_offset + _HEADER.size + name_length + extra_length
             # Records that overlapped could make a small file demand any amount of memory.

@@ -60,7 +60,9 @@ class FileSave:
         disks, kernels = zip(*self.team.share((seen[0], attempt.do(kernel_id))), strict=True)
         writers = sorted(set(disks))
         # The writer whose file each rank fills directly.
-        in_place = [writer if kernels[writer] == kernel else None for writer, kernel in zip(disks, kernels, strict=True)]
+        in_place = [
+            writer if kernels[writer] == kernel else None for writer, kernel in zip(disks, kernels, strict=True)
+        ]
         if rank in writers:
             attempt.do(staging.sweep, folder, save_id)
             in_place[rank] = rank

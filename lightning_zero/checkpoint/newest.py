@@ -100,11 +100,15 @@ def _copy_around(team: Team, place: Place, holder: int, lacks: Sequence[bool]) -
     """A node's copy is older after a kill between two disks' commits, and gone when the node is a new one."""
     attempt, save_id = Attempt(team, f"Copying {place} from rank {holder}"), team.broadcast(Plan([]).save_id)
     with ExitStack() as stack:
-        staged = attempt.do(stack.enter_context, staging.claim(place.parent, save_id, team.rank)) if lacks[team.rank] else None
+        staged = (
+            attempt.do(stack.enter_context, staging.claim(place.parent, save_id, team.rank))
+            if lacks[team.rank]
+            else None
+        )
         source = attempt.do(OpenFile, place) if team.rank == holder else None
         attempt.settle()
-        writes = staged is not None and attempt.do(staging.claimants, place.parent, save_id) or []
-        is_writer = bool(writes) and writes[0] == team.rank
+        neighbours = attempt.do(staging.claimants, place.parent, save_id) or []
+        is_writer = neighbours[:1] == [team.rank]
         sizes, is_writers = zip(*team.share((source and source.size, is_writer)), strict=True)
         file = attempt.do(open, str(staged), "r+b") if is_writer else None
         if file is not None:

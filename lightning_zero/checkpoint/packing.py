@@ -45,7 +45,7 @@ class _Packer(pickle.Pickler):
         elif isinstance(value, ShardedTensor):
             return value.whole().detach().__reduce_ex__(2)
         elif isinstance(value, StoredTensor) and value.source.loaded is None:
-            content, nbytes, offset = value.source, value.source.nbytes, value.storage_offset()
+            content, nbytes, offset = value.source, value.source.nbytes, int(value.storage_offset())
         else:
             return NotImplemented
         # torch chooses the rebuild function and the storage class by dtype.

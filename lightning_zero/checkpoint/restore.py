@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from lightning_zero.checkpoint.errors import CheckpointError
 from lightning_zero.checkpoint.places import PathLike, Place
 from lightning_zero.checkpoint.reader import as_checkpoint, format_of, open_checkpoint
 from lightning_zero.checkpoint.saver import current_saver
-from lightning_zero.checkpoint.stored_tensor import StoredTensor, loaded
+from lightning_zero.checkpoint.stored_tensor import DataAssignment, StoredTensor, loaded
 from lightning_zero.runtime.world import current_world
 from lightning_zero.sharding.tensor import ShardedTensor, empty_sharded_like
 
@@ -47,30 +48,30 @@ def restore_module(module: Module, state: Mapping[str, Any], strict: bool, path:
 
     def load() -> Any:
         try:
-            return module.load_state_dict(state, strict=strict)
+            with current_world().lockstep("loading weights"), DataAssignment():
+                return module.load_state_dict(state, strict=strict)
         except RuntimeError as error:
             raise CheckpointError(f"The weights in {path} cannot be loaded. {error}") from error
 
-    with current_world().lockstep("loading weights"):
-        return current_saver().together(load, "Loading weights")
+    return current_saver().together(load, "Loading weights")
 
 
 def restore_optimizer(optimizer: Optimizer, state: Mapping[str, Any], path: PathLike) -> None:
     """`optimizer.load_state_dict`, keeping only this rank's slice of the state that is shaped like its parameter."""
 
     def load() -> None:
-        ours, theirs = ([group["params"] for group in groups] for groups in (optimizer.param_groups, state["param_groups"]))
+        ours = [group["params"] for group in optimizer.param_groups]
+        theirs = [group["params"] for group in state["param_groups"]]
         if list(map(len, ours)) != list(map(len, theirs)):
             raise CheckpointError(
                 f"The optimizer in {path} has groups of {list(map(len, theirs))} parameters, and this one has "
                 f"{list(map(len, ours))}. To start a new optimizer, load the weights alone."
             )
-        parameters = dict(zip(sum(theirs, []), sum(ours, []), strict=True))  # noqa: RUF017
+        parameters = dict(zip(chain(*theirs), chain(*ours), strict=True))
         sliced = {index: _slices(entry, parameters.get(index), path) for index, entry in state["state"].items()}
         optimizer.load_state_dict(loaded({**state, "state": sliced}))
 
-    with current_world().lockstep("loading an optimizer"):
-        current_saver().together(load, "Loading the optimizer")
+    current_saver().together(current_world().lockstep("loading an optimizer")(load), "Loading the optimizer")
 
 
 def _slices(entry: Any, parameter: Tensor | None, path: PathLike) -> Any:
@@ -85,7 +86,10 @@ def _slices(entry: Any, parameter: Tensor | None, path: PathLike) -> Any:
                 f"The optimizer in {path} has {name} of shape {tuple(value.shape)} for a parameter of shape "
                 f"{tuple(parameter.shape)}. It was saved from another model, or with the parameters in another order."
             )
-        if not (isinstance(value, StoredTensor) and isinstance(parameter, ShardedTensor)) or value.shape != parameter.shape:
+        if (
+            not (isinstance(value, StoredTensor) and isinstance(parameter, ShardedTensor))
+            or value.shape != parameter.shape
+        ):
             return value
         with torch.no_grad():
             return empty_sharded_like(parameter, value.dtype).copy_(value)

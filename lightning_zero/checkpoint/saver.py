@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar
 
@@ -23,7 +22,8 @@ from lightning_zero.checkpoint.sharded_layout import ShardedSave, claim_shared_f
 from lightning_zero.checkpoint.snapshot import Snapshot, as_bytes, host_copy
 from lightning_zero.checkpoint.storages import Storage
 from lightning_zero.checkpoint.team import Attempt, Team, raise_first_failure
-from lightning_zero.runtime.world import RanksDisagree, World, current_world
+from lightning_zero.errors import RankLost, RanksDisagree
+from lightning_zero.runtime.world import World, current_world
 from lightning_zero.sharding.shard import Shard
 
 T = TypeVar("T")
@@ -66,11 +66,11 @@ class Saver:
         with self._world.uninterrupted():
             try:
                 offers = self._meet([os.fspath(path), error and describe(error)], f"save_checkpoint{label}")
-            except RanksDisagree as disagreement:
+            except (RanksDisagree, RankLost) as absence:
                 raise CheckpointError(
-                    f"Nothing was saved to {path}. Each rank holds a part of the state, so call save_checkpoint on "
-                    f"every rank, at the same step, and not under `if trainer.is_global_zero`. {disagreement}"
-                ) from disagreement
+                    f"Nothing was saved to {path}. {absence} Each rank holds a part of the state, so call "
+                    "save_checkpoint on every rank, at the same step, and not under `if trainer.is_global_zero`."
+                ) from absence
             path = offers[0][0]
             raise_first_failure([failure for _, failure in offers], error, f"Saving {path}")
             target, shards = Place.of(path), self._hold(packed, background)
@@ -127,7 +127,7 @@ class Saver:
                 raise
             raise_first_failure(failures, error, doing)
             raise
-        raise_first_failure(self.run(partial(Team.share, value=None)), None, doing)
+        raise_first_failure(self.run(lambda team: team.share(None)), None, doing)
         return result
 
     def run(self, action: Callable[[Team], T]) -> T:
@@ -211,7 +211,7 @@ class Saver:
             for each in packed.storages
         ]
         ids = [each.id if isinstance(each, Shard) else None for each in packed.storages]
-        fields, ids = team.broadcast((asdict(Plan([])) | {"sizes": sizes}, ids))
+        fields, ids = team.broadcast((vars(Plan(sizes)), ids))
 
         def own_shares() -> dict[int, Tensor | Storage]:
             whole = enumerate(packed.storages) if team.rank == 0 else ()

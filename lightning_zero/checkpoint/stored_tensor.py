@@ -1,4 +1,7 @@
-"""A tensor that is still in its checkpoint. Any use loads it, except for a copy, which reads only what it needs."""
+"""A tensor that is still in its checkpoint.
+
+Its first use turns the object into an ordinary tensor. A copy from it does not, and reads only what the target needs.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,17 +9,18 @@ from typing import Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from lightning_zero.checkpoint.storages import BLOCK, Storage, view_bytes
-from lightning_zero.runtime.world import current_world
 from lightning_zero.sharding.tensor import ShardedTensor
+from lightning_zero.torch_internals import make_wrapper, swap_contents
 
-_PROPERTIES = "shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_meta", "is_cuda", "is_sparse"
-_METHODS = "size", "dim", "numel", "stride", "storage_offset", "element_size", "is_floating_point", "is_contiguous"
+_PROPERTIES = "shape", "dtype", "ndim", "layout", "requires_grad", "is_cuda", "is_sparse", "nbytes", "itemsize"
+_METHODS = "size", "dim", "numel", "stride", "storage_offset", "element_size", "is_contiguous", "__len__"
 _NEED_NO_DATA = {
-    *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "nbytes", "itemsize")),
-    *(getattr(Tensor, name) for name in (*_METHODS, "is_complex", "__len__")),
-    torch.is_floating_point,
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    *(getattr(Tensor, name) for name in _METHODS),
+    *(Tensor.is_floating_point, Tensor.is_complex, torch.is_floating_point),
 }
 
 
@@ -24,7 +28,8 @@ class StoredTensor(Tensor):
     """Strides and the offset count elements of `source`, as they do for an ordinary tensor and its storage."""
 
     source: Storage
-    _loaded: Tensor | None
+    # Underneath it is a meta tensor, so that C++ code which skips `__torch_function__` raises and does not crash.
+    device, is_cpu, is_meta = torch.device("cpu"), True, False
 
     @staticmethod
     def __new__(
@@ -35,21 +40,20 @@ class StoredTensor(Tensor):
         strides: Sequence[int] | None = None,
         offset: int = 0,
     ) -> "StoredTensor":
-        tensor = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device="cpu")
-        tensor.source, tensor._loaded = source, None
-        return tensor  # type: ignore[return-value]
+        tensor = make_wrapper(cls, shape, strides, offset, dtype=dtype, device="meta")
+        tensor.source = source
+        return tensor
 
-    @property
-    def is_lazy(self) -> bool:
-        return self._loaded is None
+    def _view(self, data: Tensor) -> Tensor:
+        plain = torch.empty(0, dtype=self.dtype, device="cpu")
+        return plain.set_(data.untyped_storage(), self.storage_offset(), self.shape, self.stride())
 
     def load(self) -> Tensor:
-        """The ordinary tensor that this one stands for from now on."""
-        if self._loaded is None:
-            self._loaded = torch.empty(0, dtype=self.dtype, device="cpu").set_(
-                self.source.load().untyped_storage(), self.storage_offset(), self.shape, self.stride()
-            )
-        return self._loaded
+        """Turns this object into an ordinary tensor, and returns it."""
+        plain = self._view(self.source.load())
+        del self.source
+        swap_contents(self, plain)
+        return self
 
     def read(self, start: int, stop: int) -> Tensor:
         """Elements `start` to `stop` of a dense tensor, in memory order. Nothing is kept."""
@@ -57,50 +61,63 @@ class StoredTensor(Tensor):
         self.read_into(flat, start)
         return flat
 
+    def read_whole(self) -> Tensor:
+        """An ordinary tensor with the same values. Nothing is kept."""
+        return self._view(self.source.read(0, self.source.nbytes))
+
     def read_into(self, flat: Tensor, start: int) -> None:
         """Fills `flat`, of any dtype and on any device, with the elements from `start` on, in memory order."""
         if flat.dtype == self.dtype and flat.is_cpu and type(flat) is Tensor:
-            self.source.fill(view_bytes(flat), (self.storage_offset() + start) * self.itemsize)
+            self.source.fill(view_bytes(flat), (int(self.storage_offset()) + start) * self.itemsize)
             return
         step = BLOCK // self.itemsize
         for done in range(0, flat.numel(), step):
             flat[done : done + step].copy_(self.read(start + done, start + min(done + step, flat.numel())))
 
-    def _streams_to(self, target: Tensor) -> bool:
-        if not self.is_lazy or target.shape != self.shape or target.layout != torch.strided:
-            return False
-        axes = zip(self.shape, self.stride(), target.stride(), strict=True)
-        return all(size == 1 or ours == theirs for size, ours, theirs in axes)
-
-    def copy_to(self, target: Tensor) -> None:
-        is_whole_shard = isinstance(target, ShardedTensor) and target.covers_shard()
-        if is_whole_shard and current_world().in_lockstep and self._streams_to(target):
-            self.read_into(target.shard.edit(), target.shard.span[0])  # type: ignore[attr-defined]
-        elif self.is_lazy and self.source.loaded is None:
-            whole = self.source.read(0, self.source.nbytes).untyped_storage()
-            plain = torch.empty(0, dtype=self.dtype, device="cpu")
-            target.copy_(plain.set_(whole, self.storage_offset(), self.shape, self.stride()))
-        else:
-            target.copy_(self.load())
+    def _copy_to(self, target: Tensor) -> Tensor:
+        if (
+            isinstance(target, ShardedTensor)
+            and target.shard.world.in_lockstep
+            and target.covers_shard()
+            and target.window.orders_like(self)
+        ):
+            self.read_into(target.shard.edit(), target.shard.span[0])
+            return target
+        # Reading a shared storage afresh for each of its views would take quadratic time.
+        is_alone = self.nbytes >= self.source.nbytes
+        return target.copy_(self.read_whole() if is_alone else self.load())
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _NEED_NO_DATA and args[0].is_lazy:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs or {})
+        if func in _NEED_NO_DATA:
+            return super().__torch_function__(func, types, args, kwargs)
         if func is Tensor.copy_ and len(args) > 1 and not isinstance(args[0], cls):
-            args[1].copy_to(args[0])
-            return args[0]
+            return args[1]._copy_to(args[0])
         return func(*loaded(args), **loaded(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is torch.ops.aten.copy_.default and not isinstance(args[0], cls):
-            args[1].copy_to(args[0])
-            return args[0]
-        return func(*loaded(args), **loaded(kwargs or {}))
+        args, kwargs = apply_to_collection((args, kwargs or {}), cls, lambda each: each._view(each.source.load()))
+        return func(*args, **kwargs)
 
 
 def loaded(value: Any) -> Any:
-    """`value` with ordinary tensors in the place of stored ones."""
-    return apply_to_collection(value, StoredTensor, StoredTensor.load, allow_frozen=True)
+    """Turns the stored tensors in nested lists, tuples and dictionaries into ordinary ones, and returns `value`."""
+    waiting, seen = [value], set()
+    while waiting:
+        each = waiting.pop()
+        if isinstance(each, StoredTensor):
+            each.load()
+        elif isinstance(each, dict | list | tuple) and id(each) not in seen:
+            seen.add(id(each))
+            waiting += each.values() if isinstance(each, dict) else each
+    return value
+
+
+class DataAssignment(TorchFunctionMode):
+    """Lets `tensor.data = stored` work in user hooks. torch asks only the left side whether it is special."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) == "__set__":
+            loaded(args)
+        return func(*args, **kwargs or {})

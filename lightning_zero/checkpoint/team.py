@@ -1,7 +1,7 @@
 """How the ranks talk during a save. They use a group of their own, so a save can run beside training."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 _PATIENCE = timedelta(days=7)
 
 
-def raise_first_failure(failures: list[str | None], own: BaseException | None, doing: str) -> None:
+def raise_first_failure(failures: Sequence[str | None], own: BaseException | None, doing: str) -> None:
     """Raises the same error on every rank, given what each rank's attempt ended with."""
     for rank, failure in enumerate(failures):
         if failure is not None:

@@ -30,10 +30,9 @@ def _stored_tensor(typed: tuple[Storage, torch.dtype], offset: int, shape: Any, 
         or numel * dtype.itemsize > storage.nbytes + _LARGEST_EXPANSION
     ):
         raise ValueError(f"a tensor of shape {tuple(shape)} does not fit its {storage.nbytes} bytes")
-    tensor = StoredTensor(storage, dtype, shape, strides, offset)
     if not requires_grad and not any(extras):
-        return tensor
-    untyped = tensor.load().untyped_storage()
+        return StoredTensor(storage, dtype, shape, strides, offset)
+    untyped = storage.load().untyped_storage()
     return _rebuild_tensor_v3(_typed(untyped, dtype), offset, shape, strides, requires_grad, {}, dtype, *extras)
 
 
@@ -51,7 +50,8 @@ class _LazyTensors:
         _, kind, key, _location, _numel = reference
         storage = self.storages[key]
         dtype = torch.uint8 if kind is torch.UntypedStorage else getattr(kind, "_dtype", None) or kind.dtype
-        *_, outer, user = [None, None, *(self.metastack[-1][-2:] if self.metastack else ())]
+        enclosing = self.metastack[-1][-2:] if self.metastack else []
+        *_, outer, user = [None, None, *enclosing]
         if (user is _rebuild_tensor_v2 or user is _rebuild_tensor_v3) and outer is not _rebuild_parameter:
             self.metastack[-1][-1] = _stored_tensor
             return storage, dtype
