@@ -3,6 +3,7 @@
 import io
 import math
 import pickle
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,7 +34,7 @@ def _stored_tensor(typed: tuple[Storage, torch.dtype], offset: int, shape: Any, 
     if not requires_grad and not any(extras):
         return StoredTensor(storage, dtype, shape, strides, offset)
     untyped = storage.load().untyped_storage()
-    return _rebuild_tensor_v3(_typed(untyped, dtype), offset, shape, strides, requires_grad, {}, dtype, *extras)
+    return _rebuild_tensor_v2(_typed(untyped, dtype), offset, shape, strides, requires_grad, OrderedDict(), *extras)
 
 
 def _typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:

@@ -1,0 +1,80 @@
+"""A background save holds one step's exact state, and holds up nothing but the next update."""
+
+import os
+import threading
+import time
+from unittest import mock
+
+import torch
+from checkpoint.saving import (
+    At,
+    History,
+    assert_equal,
+    contents,
+    each_layout,
+    every_step,
+    fit,
+    listing,
+    model,
+    same_batch,
+)
+from ranks import on_ranks, rank
+from scenarios import Regressor, mlp, zero
+from torch import nn
+
+from lightning_zero.checkpoint import snapshot
+
+
+def delayed(owner, name, wait):
+    call = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *arguments: (wait(), call(*arguments))[1])
+
+
+@each_layout
+@on_ranks(2)
+def test_training_goes_on_while_the_saved_step_stays_exact(layout):
+    def run(later, *callbacks):
+        module = model(build=lambda: mlp().append(nn.BatchNorm1d(5)))
+        save = At(1, lambda run: run.save_checkpoint(f"{later}.ckpt"))
+        fit(zero(checkpoint_layout=layout, async_checkpoint=later), module, max_epochs=2, callbacks=[save, *callbacks])
+
+    def let_the_disk_go_on(_):
+        assert not os.path.exists("True.ckpt")
+        torch.distributed.barrier()
+        disk.set()
+
+    run(False)
+    disk = threading.Event()
+    with delayed(os, "pwrite", lambda: disk.wait(60)), delayed(snapshot, "host_copy", lambda: time.sleep(0.01)):
+        run(True, At(4, let_the_disk_go_on))
+    ours, expected = contents("True.ckpt"), contents("False.ckpt")
+    assert ours["loops"] == expected["loops"] and ours["lr_schedulers"] == expected["lr_schedulers"]
+    assert_equal(dict(ours["state_dict"]), dict(expected["state_dict"]))
+    assert_equal(ours["optimizer_states"][0]["state"], expected["optimizer_states"][0]["state"])
+
+
+@on_ranks(2)
+def test_the_best_and_the_last_share_one_copy_and_neither_waits():
+    disk = threading.Event()
+
+    class Opening(Regressor):
+        def on_train_epoch_end(self):
+            assert not os.path.exists("run/last.ckpt")
+            torch.distributed.barrier()
+            disk.set()
+
+    counting = mock.patch.object(snapshot, "host_copy", wraps=snapshot.host_copy)
+    with delayed(os, "pwrite", lambda: disk.wait(60)), counting as copies:
+        fit(zero(async_checkpoint=True), model(Opening), same_batch(1), callbacks=[every_step("run")])
+    assert listing("run") == ["epoch=0-step=1.ckpt", "last.ckpt"]
+    assert copies.call_count == 3 * len(list(mlp().parameters()))
+
+
+@on_ranks(2)
+def test_a_name_that_is_still_being_written_is_not_used_again():
+    history = History()
+    callback = every_step("run", filename="same", save_top_k=-1, save_last=False)
+    with delayed(os, "fsync", lambda: time.sleep(0.1 * (rank() == 0))):
+        fit(zero(async_checkpoint=True), data=same_batch(3), callbacks=[history, callback])
+    for step, name in enumerate(["same", "same-v1", "same-v2"], start=1):
+        assert_equal(dict(contents(f"run/{name}.ckpt")["state_dict"]), dict(history.weights[step]))
