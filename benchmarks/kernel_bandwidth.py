@@ -1,4 +1,4 @@
-"""Measures the kernels, the link and the host update against a plain copy: `python benchmarks/kernels.py`.
+"""Measures the kernels, the link and the host update against a plain copy: `python benchmarks/kernel_bandwidth.py`.
 
 GB/s counts each byte that must be read or written once. Without a GPU, only the host is measured.
 """

@@ -1,0 +1,75 @@
+"""What stays whole on every rank and behaves as under DDP: buffers, and parameters that cannot be sharded."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from lightning_zero import torch_internals as internals
+from lightning_zero.runtime.world import World
+from lightning_zero.sharding.tensor import ShardedTensor
+
+
+class Replicas:
+    def __init__(self, world: World, model: nn.Module) -> None:
+        self._world = world
+        ignored = set(internals.names_ignored_by_ddp(model))
+        self._parameters = [
+            parameter
+            for name, parameter in model.named_parameters()
+            if not isinstance(parameter, ShardedTensor) and name not in ignored
+        ]
+        self._buffers = [
+            (internals.own_buffers(module), name)
+            for prefix, module in model.named_modules()
+            for name in internals.own_buffers(module)
+            if f"{prefix}.{name}".lstrip(".") not in ignored
+        ]
+
+    @property
+    def has_buffers(self) -> bool:
+        return bool(self._buffers)
+
+    def _together(self, tensors: Iterable[Tensor], collective: Callable[[Tensor], None]) -> None:
+        """Runs an in-place collective once for each dtype and device."""
+        alike = defaultdict(list)
+        for tensor in tensors:
+            if tensor.numel() and tensor.layout is torch.strided:
+                alike[tensor.dtype, tensor.device].append(tensor.data)  # `.data` leaves saved tensors usable
+        for group in alike.values():
+            with torch.inference_mode(False):
+                flat = torch.cat([tensor.reshape(-1) for tensor in group])
+            collective(flat)
+            with torch.inference_mode():  # a buffer that was replaced during validation can be written only so
+                for tensor, values in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
+                    tensor.copy_(values.view_as(tensor))
+
+    def _broadcast(self, tensors: Iterable[Tensor]) -> None:
+        if self._world.size > 1:
+            self._together(
+                tensors, lambda flat: self._world.collectives(flat.device).broadcast(flat.view(torch.uint8))()
+            )
+
+    def broadcast_buffers(self) -> None:
+        """Collective, straight after a meeting."""
+        self._broadcast(buffer for table, name in self._buffers if (buffer := table.get(name)) is not None)
+
+    def broadcast_parameters(self) -> None:
+        """Collective, straight after a meeting."""
+        for parameter in self._parameters:
+            self._broadcast([parameter])
+
+    def average_gradients(self) -> None:
+        """Collective. A gradient stays None if no rank has one."""
+        world = self._world
+        if world.size == 1 or not self._parameters:
+            return
+        reports = world.exchange([each.grad is not None for each in self._parameters], "unsharded gradients")
+        used = [each for each, *have in zip(self._parameters, *reports, strict=True) if any(have)]
+        for parameter in used:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+        self._together(
+            (each.grad for each in used if each.grad is not None),
+            lambda flat: world.collectives(flat.device, "gradients").all_reduce(flat.div_(world.size))(),
+        )

@@ -1,0 +1,63 @@
+"""Host memory for model state. `pin_memory=True` would round each size up to a power of two."""
+
+import mmap
+import warnings
+import weakref
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_zero.runtime.device import HOST, Device, allocate
+
+_HUGE_PAGE = 2**21
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+class Arenas:
+    """Hands out zeroed buffers from a few large mappings. A buffer takes memory only while a tensor refers to it."""
+
+    def __init__(self, device: Device, arena_bytes: int) -> None:
+        self._device = device
+        self._arena_bytes = _round_up(max(arena_bytes, 1), _HUGE_PAGE)
+        self._arena: mmap.mmap | None = None
+        self._used = 0
+        self._pinning = not device.is_host
+
+    def take(self, numel: int, dtype: torch.dtype) -> Tensor:
+        if numel == 0:
+            return allocate(0, dtype, HOST)
+        size = _round_up(numel * dtype.itemsize, mmap.PAGESIZE)
+        if self._arena is None or self._used + size > len(self._arena):
+            self._arena = mmap.mmap(-1, max(size, self._arena_bytes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            self._used = 0
+            with suppress(OSError):  # a kernel without huge pages
+                self._arena.madvise(mmap.MADV_HUGEPAGE)
+        arena, start = self._arena, self._used
+        self._used += size
+        memory = np.frombuffer(arena, np.uint8, size, start)
+        with torch.inference_mode(False):
+            buffer = torch.from_numpy(memory).view(dtype)[:numel]
+        pinned = self._pinning and self._pin(buffer, size)
+        if pinned:  # `fork`, as in a DataLoader, would copy pinned pages at once
+            arena.madvise(mmap.MADV_DONTFORK, start, size)
+        release = weakref.finalize(memory, _release, arena, start, size, self._device, pinned and buffer.data_ptr())
+        release.atexit = False
+        return buffer
+
+    def _pin(self, buffer: Tensor, size: int) -> bool:
+        buffer.zero_()  # faults the pages in on many threads; the driver would use one
+        self._pinning = self._device.pin(buffer.data_ptr(), size)
+        if not self._pinning:
+            warnings.warn("The system refused to pin host memory, so copies to the GPU will be slower.", stacklevel=1)
+        return self._pinning
+
+
+def _release(arena: mmap.mmap, start: int, size: int, device: Device, pinned_at: int) -> None:
+    if pinned_at:
+        device.unpin(pinned_at)
+    arena.madvise(mmap.MADV_DONTNEED, start, size)

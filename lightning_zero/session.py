@@ -1,0 +1,205 @@
+"""One run of a model under ZeRO, from building it to handing it back. Each adapter is a thin layer over this."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_zero.engine.engine import Engine, Workload
+from lightning_zero.engine.memory import BuildWatch
+from lightning_zero.engine.options import Offload, Options
+from lightning_zero.engine.recompute import start_recomputing, stop_recomputing
+from lightning_zero.engine.sweep import named_parameters, sweep
+from lightning_zero.optim.binding import Binding, refuse_unsupported, report_state_on, steppers
+from lightning_zero.optim.recipes import count_moments
+from lightning_zero.optim.updates import Updater
+from lightning_zero.runtime.device import HOST
+from lightning_zero.runtime.world import World
+from lightning_zero.sharding import shard
+from lightning_zero.sharding.adoption import report_device
+from lightning_zero.sharding.init_context import sharded_init
+from lightning_zero.sharding.tensor import ShardedTensor
+
+
+class Session:
+    def __init__(self, world: World, options: Options, report: Callable[[str], None]) -> None:
+        """`report` tells the user of something slow."""
+        self.world, self.options, self._report = world, options, report
+        self.engine: Engine | None = None
+        self._modules: Mapping[str, nn.Module] = {}
+        self._optimizers: list[Optimizer] = []
+        self._bindings: list[Binding] = []
+        self._workload = Workload()
+        self._attached = ExitStack()
+        self._closed_engine: Engine | None = None
+        self._known: set[int] = set()
+        self._may_have_changed = False
+        self._buffers_are_due = True
+        shard.prepare(world)
+
+    @property
+    def _place(self) -> torch.device:
+        """Where new slices go."""
+        return self.world.device.target if self.options.offload is Offload.NOTHING else HOST
+
+    def building(self) -> AbstractContextManager:
+        return sharded_init(self.world, self._place, BuildWatch(self.world))
+
+    def shard(self, modules: Mapping[str, nn.Module]) -> None:
+        """Collective. The first module is the model; the others hold copies of its weights, such as averages."""
+        self._modules = modules
+        sweep(self.world, modules, self._place)
+
+    @contextmanager
+    def making_optimizers(self) -> Iterator[None]:
+        self.world.making_optimizers = True
+        try:
+            yield
+        finally:
+            self.world.making_optimizers = False
+
+    def start(self, optimizers: Sequence[Any], autocast: bool, accumulates: bool) -> None:
+        """Collective. Builds the engine for the modules given to `shard`."""
+        for optimizer in optimizers:
+            refuse_unsupported(optimizer)
+        self._optimizers = [each for optimizer in optimizers for each in steppers(optimizer)]
+        self._workload = Workload(autocast=autocast, accumulates=accumulates)
+        self._attach()
+        assert self.engine is not None
+        with self.world.present():
+            self.world.meet("rank 0's buffers")
+            self.engine.replicas.broadcast_parameters()
+            self.engine.replicas.broadcast_buffers()
+
+    def _attach(self) -> None:
+        world, stack, model = self.world, self._attached, next(iter(self._modules.values()))
+        parameters = {
+            name: each for name, each in named_parameters(self._modules).items() if type(each) is ShardedTensor
+        }
+        recomputed = start_recomputing(model, self.options.recomputed)
+        stack.callback(stop_recomputing, recomputed)
+        self._workload.recomputed_bytes = max(
+            (sum(p.nbytes for p in each.parameters()) for each in recomputed), default=0
+        )
+        self._workload.moments = {
+            id(parameter): (number, count_moments(optimizer, group))
+            for number, optimizer in enumerate(self._optimizers)
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        }
+        with world.lockstep("setting up the engine"):
+            self.engine = Engine(world, self.options, model, parameters, self._workload, self._report)
+        stack.callback(self.engine.close)
+        updater = Updater(world)
+        stack.callback(updater.close)
+        self._bindings = [Binding(optimizer, self.engine, updater) for optimizer in self._optimizers]
+        for binding in self._bindings:
+            stack.callback(binding.close)
+        stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(self._note_change))
+        stack.enter_context(nn.modules.module.register_module_module_registration_hook(self._note_change))
+        ShardedTensor.on_plain_parameter.append(self._note_change)
+        stack.callback(ShardedTensor.on_plain_parameter.remove, self._note_change)
+        self._known = {id(each) for each in named_parameters(self._modules).values()}
+
+    def _note_change(self, *_: Any) -> None:
+        self._may_have_changed = True
+
+    def _has_changed(self) -> bool:
+        """Whether parameters were added, replaced or reshaped since the engine was built."""
+        if not self._may_have_changed or self.engine is None:
+            return False
+        self._may_have_changed = False
+        current = {id(each) for each in named_parameters(self._modules).values()}
+        return not self.engine.is_intact() or not current <= self._known
+
+    def _rebuild(self) -> None:
+        assert self.engine is not None
+        accumulating = self.engine.backward.accumulating
+        self._detach()
+        self._release()
+        self.shard(self._modules)
+        for module in self._modules.values():
+            module.to(self.world.device.target)
+        self._attach()
+        self.engine.backward.accumulating = accumulating
+
+    def prepare_step(self) -> None:
+        """Collective, before each training step and outside `optimizer.step`."""
+        if any(self.world.meet("a training batch", self._has_changed())):
+            self._rebuild()
+
+    def sync_buffers(self, again_next_time: bool) -> None:
+        """DDP's rule: buffers follow rank 0 at the first step after one whose gradients were averaged."""
+        if self._buffers_are_due and self.engine is not None and self.engine.replicas.has_buffers:
+            with self.world.present():
+                self.world.meet("rank 0's buffers")
+                self.engine.replicas.broadcast_buffers()
+        self._buffers_are_due = again_next_time
+
+    @contextmanager
+    def computing(self, kind: str | None = None) -> Iterator[None]:
+        """Brackets user code that runs the model. Passes of one `kind` are expected to resemble each other."""
+        assert self.engine is not None
+        if kind is not None:
+            self.engine.begin_pass(kind)
+        earlier, self.world.computing = self.world.computing, True
+        try:
+            yield
+        finally:
+            self.world.computing = earlier
+            self.engine.backward.hook_casts()
+
+    @contextmanager
+    def backward(self, loss: Tensor) -> Iterator[None]:
+        assert self.engine is not None
+        self.engine.backward.watch(loss)
+        with self.computing():
+            yield
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        assert self.engine is not None
+        self.engine.backward.accumulating = True
+        try:
+            yield
+        finally:
+            self.engine.backward.accumulating = False
+
+    def abandon_step(self) -> None:
+        for binding in self._bindings:
+            binding.abandon_step()
+
+    def _detach(self) -> None:
+        self._attached.close()
+        self._bindings = []
+        if self.engine is not None:
+            self._closed_engine, self.engine = self.engine, None
+
+    def _release(self) -> None:
+        if self._closed_engine is not None:
+            self._closed_engine.release()
+            self._closed_engine = None
+
+    def stop(self, together: bool) -> None:
+        """Leaves the model sharded on the CPU, where DDP would leave it whole. It starts no collective.
+
+        Unless all ranks are known to have finished, what a slower one might ask for is kept.
+        """
+        self._detach()
+        if together:
+            self._release()
+        for parameter in named_parameters(self._modules).values():
+            if isinstance(parameter, ShardedTensor):
+                _to_host(parameter)
+        for optimizer in self._optimizers:
+            report_state_on(optimizer, HOST)
+        self._modules, self._optimizers = {}, []
+
+
+def _to_host(parameter: ShardedTensor) -> None:
+    if parameter.shard.slice is not None:
+        parameter.shard.slice = parameter.shard.slice.to(HOST)
+    report_device(parameter, HOST)

@@ -1,0 +1,144 @@
+"""The private torch APIs that the engine relies on. `tests/test_torch_internals.py` checks each of them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._ops import OpOverload
+from torch.utils import _foreach_utils
+from torch.utils.hooks import RemovableHandle
+
+Op = OpOverload
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+make_wrapper: Any = Tensor._make_wrapper_subclass
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Swaps what two tensor objects are, and leaves each its attributes.
+
+    `torch.utils.swap_tensors` refuses a tensor with a weak reference, as every RNN weight has.
+    """
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    torch._C._swap_tensor_impl(first, second)
+
+
+def gradient_hooks(tensor: Tensor) -> Any:
+    """What `register_hook` has added to a tensor, or None."""
+    return tensor._backward_hooks
+
+
+def set_gradient_hooks(tensor: Tensor, hooks: Any) -> None:
+    tensor._backward_hooks = hooks
+
+
+def accumulation_hooks(tensor: Tensor) -> Any:
+    """What `register_post_accumulate_grad_hook` has added to a tensor, or None."""
+    return tensor._post_accumulate_grad_hooks
+
+
+def set_accumulation_hooks(tensor: Tensor, hooks: Any) -> None:
+    tensor._post_accumulate_grad_hooks = hooks
+
+
+def mark_as_parameter(tensor: Tensor) -> None:
+    """Makes `isinstance(tensor, nn.Parameter)` hold for a tensor subclass."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many tensors share this one's memory, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill a range of memory, in any order of dimensions."""
+    return torch.ops.aten.is_non_overlapping_and_dense(tensor)
+
+
+def schema(op: Op) -> torch.FunctionSchema:
+    return op._schema
+
+
+def decomposition(op: Op) -> Callable[..., Any] | None:
+    """The kernel that spells `op` in other operators. Under `inference_mode`, torch leaves that step to us."""
+    if torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(_COMPOSITE):
+        return lambda *args, **kwargs: op._op_dk(_COMPOSITE, *args, **kwargs)
+    return None
+
+
+def allow_foreach_clipping(tensor_type: type) -> None:
+    """Lets `clip_grad_norm_` hand over all gradients of this type in one call."""
+    _foreach_utils._foreach_supported_types.append(tensor_type)  # type: ignore[arg-type]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` when the backward pass that is running ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_accumulate(node: torch.autograd.graph.Node) -> bool:
+    """Whether the running backward pass writes to this leaf's `.grad`."""
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # `autograd.grad` asked for this leaf
+        return False
+
+
+def collectives_issued() -> int:
+    """How many collectives this rank has started on the default process group."""
+    return dist.group.WORLD._get_sequence_number_for_group()  # type: ignore[union-attr]
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The live table behind `module.buffers(recurse=False)`."""
+    return module._buffers
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live table behind `module.parameters(recurse=False)`."""
+    return module._parameters
+
+
+def names_ignored_by_ddp(module: nn.Module) -> Iterator[str]:
+    yield from getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+
+
+def filter_step_groups(optimizer: torch.optim.Optimizer, keep: Callable[[dict], dict] | None) -> None:
+    """Has a stock Adam or SGD step over `keep(group)` instead of each group. None undoes it.
+
+    This sits inside `step`, so closures, step hooks and schedulers see the optimizer as they always do.
+    """
+    vars(optimizer).pop("_init_group", None)
+    if keep is not None:
+        collect = optimizer._init_group  # type: ignore[attr-defined]
+        vars(optimizer)["_init_group"] = lambda group, *lists: collect(keep(group), *lists)
+
+
+def add_first_post_hook(optimizer: torch.optim.Optimizer, hook: Callable[..., None]) -> RemovableHandle:
+    """`register_step_post_hook`, ahead of the hooks that are already there."""
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+    return handle
+
+
+def steps_like(optimizer: torch.optim.Optimizer, stock: type) -> bool:
+    """Whether an optimizer's step is that of the class `stock`."""
+
+    def original(function: Any) -> Any:
+        # torch wraps each class's `step` the first time that the class is used.
+        return original(function.__wrapped__) if getattr(function, "hooked", False) else function
+
+    kind: Any = type(optimizer)
+    return (
+        isinstance(optimizer, stock)
+        and original(kind.step) is original(stock.step)  # type: ignore[attr-defined]
+        and kind._init_group is stock._init_group  # type: ignore[attr-defined]
+    )
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
