@@ -65,7 +65,7 @@ def schema(op: Op) -> torch.FunctionSchema:
 
 def decomposition(op: Op) -> Callable[..., Any] | None:
     """The kernel that spells `op` in other operators. Under `inference_mode`, torch leaves that step to us."""
-    if torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(_COMPOSITE):
+    if torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
         return lambda *args, **kwargs: op._op_dk(_COMPOSITE, *args, **kwargs)
     return None
 
