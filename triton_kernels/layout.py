@@ -32,3 +32,11 @@ class Layout:
         self.chunks = tuple(chunk_size(numel, world_size) for numel in self.numels)
         *offsets, self.size = accumulate(self.chunks, initial=0)
         self.offsets = tuple(offsets)
+        self._hash = hash((self.numels, world_size))
+
+    # Layouts are cache keys, and a model that is built again must not add entries.
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and (self.numels, self.world_size) == (other.numels, other.world_size)
