@@ -84,7 +84,8 @@ class Gradients(Slab):
         elif self.buffer.dtype is not unit.dtype:
             self.buffer = unit.zeros(unit.dtype).copy_(self.buffer)
         if self.factor is not None:
-            self.buffer.mul_(self._scale())
+            for index in self.dirty:  # clipping an overflow gives a factor of NaN, which must not reach the padding
+                self.piece(index).mul_(self._scale())
             self.factor, self.measured, self.ledger.totals = None, False, None
 
     def measure(self) -> None:
