@@ -13,6 +13,7 @@ from lightning_utilities.core.rank_zero import rank_zero_warn
 from lightning_zero.adapters.checkpoint_choice import callbacks_of, choose_together, is_a
 from lightning_zero.adapters.checkpoint_signals import HeldSignals
 from lightning_zero.checkpoint.errors import CheckpointError, describe
+from lightning_zero.checkpoint.foreign.optimizers import matched_by_name
 from lightning_zero.checkpoint.manifest import LAYOUTS
 from lightning_zero.checkpoint.places import PathLike
 from lightning_zero.checkpoint.restore import read_on_all_ranks, restore_module, restore_optimizer
@@ -63,6 +64,7 @@ class CheckpointHooks(_Strategy):
         self.checkpoint_layout, self.async_checkpoint = checkpoint_layout, async_checkpoint
         self._signals = HeldSignals()
         self._loading: PathLike = "the checkpoint"
+        self._patched: list[Any] = []
         self._is_training = False
         self._updated_in_batch = False
 
@@ -83,11 +85,13 @@ class CheckpointHooks(_Strategy):
     def on_train_start(self) -> None:
         super().on_train_start()
         trainer = self._trainer
+        self._stop_training()  # the batch size finder starts over after an error
         self._check_checkpoint_folders(trainer)
         self._is_training, self._updated_in_batch = True, False
         current_world().before_write.append(self._note_update)
         if self.async_checkpoint:
-            for callback in callbacks_of(trainer, "ModelCheckpoint"):
+            self._patched = callbacks_of(trainer, "ModelCheckpoint")
+            for callback in self._patched:
                 callback.file_exists = partial(_exists_or_will, callback.file_exists)
         # Lightning calls no hook between the batches of a step that takes the iterator.
         if "dataloader_iter" not in inspect.signature(trainer.lightning_module.training_step).parameters:
@@ -127,9 +131,8 @@ class CheckpointHooks(_Strategy):
         self._is_training = False
         self._signals.release()
         current_world().before_write.remove(self._note_update)
-        if self.async_checkpoint:
-            for callback in callbacks_of(self._trainer, "ModelCheckpoint"):
-                del callback.file_exists
+        while self._patched:
+            del self._patched.pop().file_exists
 
     def teardown(self) -> None:
         if self._is_training:
@@ -149,7 +152,7 @@ class CheckpointHooks(_Strategy):
             return
         try:
             batches = trainer.fit_loop.epoch_loop.batch_progress.current
-            if self._is_training and self._updated_in_batch and batches.processed < batches.ready:
+            if self._updated_in_batch and batches.processed < batches.started:
                 raise CheckpointError("Training stopped in the middle of an update.")
             current_saver().save(checkpoint, filepath, self.checkpoint_layout, label=step)
         except Exception as error:
@@ -181,7 +184,9 @@ class CheckpointHooks(_Strategy):
         restore_module(self.lightning_module, checkpoint["state_dict"], strict, self._loading)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        module = self._trainer.lightning_module
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            state = matched_by_name(state, optimizer, module, checkpoint["state_dict"], self._loading)
             restore_optimizer(optimizer, state, self._loading)
 
 

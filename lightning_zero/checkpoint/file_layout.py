@@ -56,17 +56,10 @@ class FileSave:
         attempt.do(stack.enter_context, staging.claim(folder, save_id, rank))
         attempt.do(staging.check_replaceable, self.target)
         attempt.settle()
-        seen = attempt.do(staging.claimants, folder, save_id) or [rank]
-        disks, kernels = zip(*self.team.share((seen[0], attempt.do(kernel_id))), strict=True)
-        writers = sorted(set(disks))
-        # The writer whose file each rank fills directly.
-        in_place = [
-            writer if kernels[writer] == kernel else None for writer, kernel in zip(disks, kernels, strict=True)
-        ]
+        writers, in_place = self._find_writers()
         if rank in writers:
             attempt.do(staging.sweep, folder, save_id)
-            in_place[rank] = rank
-        staged = staging.temporary(folder, save_id, rank if rank in writers else disks[rank])
+        staged = staging.temporary(folder, save_id, in_place[rank] or 0)
         descriptor = attempt.do(os.open, staged.path, os.O_WRONLY) if in_place[rank] is not None else None
         if descriptor is not None:
             stack.callback(os.close, descriptor)
@@ -81,11 +74,9 @@ class FileSave:
                 if in_place[piece.rank] != writer and (data := self._pass_on(piece, writer)) is not None:
                     attempt.do(write, view_bytes(data), self._offset(piece))
         attempt.settle()
-        for writer in writers:
-            if crcs := self.team.gather(own, to=writer):
-                every_crc = crcs
+        crcs = {writer: self.team.gather(own, to=writer) for writer in writers}
         if rank in writers:
-            attempt.do(self._write_framing, write, every_crc)
+            attempt.do(self._write_framing, write, crcs[rank])
             attempt.do(os.fsync, descriptor)
         attempt.settle()
         if rank in writers:
@@ -93,6 +84,16 @@ class FileSave:
         attempt.do(stack.close)
         attempt.settle()
         return rank in writers
+
+    def _find_writers(self) -> tuple[list[int], list[int | None]]:
+        """Returns the writers, and for each rank the one whose file it can fill directly."""
+        seen = self.attempt.do(staging.claimants, self.target.parent, self.plan.save_id) or [self.team.rank]
+        disks, kernels = zip(*self.team.share((seen[0], self.attempt.do(kernel_id))), strict=True)
+        in_place = [first if kernels[first] == kernel else None for first, kernel in zip(disks, kernels, strict=True)]
+        writers = sorted(set(disks))
+        for writer in writers:
+            in_place[writer] = writer
+        return writers, in_place
 
     def _offset(self, piece: Piece) -> int:
         return self.records[piece.key].offset + piece.start
@@ -110,7 +111,7 @@ class FileSave:
     def _pass_on(self, piece: Piece, writer: int) -> Tensor | None:
         """Returns the piece on `writer`. All ranks take the pieces in one order, so none waits in a circle."""
         if self.team.rank != piece.rank:
-            return self.team.receive(new_bytes(piece.size), piece.rank) if self.team.rank == writer else None
+            return self.team.receive(self.contents.buffer(piece), piece.rank) if self.team.rank == writer else None
         data = self.attempt.do(self.contents.read, piece)
         if data is None:
             data = new_bytes(piece.size)  # the save has failed, but the writer is waiting
@@ -149,7 +150,7 @@ class FileSave:
                     self._pass_on(piece, 0)
             attempt.settle()
             attempt.do(stack.close)
-        attempt.settle()
+            attempt.settle()
 
     def _check_object(self) -> None:
         self.target.fs.makedirs(self.target.parent.path, exist_ok=True)

@@ -21,6 +21,15 @@ def _starts_with(place: Place, magic: bytes) -> bool:
     return place.is_file() and place.fs.cat_file(place.path, start=0, end=len(magic)) == magic
 
 
+def record_storages(archive: Archive) -> dict[str, FileStorage]:
+    """The storages of a zip that `torch.save` wrote, by key."""
+    return {
+        name.removeprefix("data/"): FileStorage([Extent(archive.file, record.offset, record.size, archive.crc(name))])
+        for name, (record, _) in archive.records.items()
+        if name.startswith("data/")
+    }
+
+
 class ZipFile(Source):
     """The "file" layout, or any other zip from `torch.save`, such as DDP's checkpoints."""
 
@@ -46,11 +55,7 @@ class ZipFile(Source):
     def _find_storages(self) -> dict[str, FileStorage]:
         file, storages = self.archive.file, {}
         if self.manifest is None:
-            for name, (record, _) in self.archive.records.items():
-                if name.startswith("data/"):
-                    extent = Extent(file, record.offset, record.size, self.archive.crc(name))
-                    storages[name.removeprefix("data/")] = FileStorage([extent])
-            return storages
+            return record_storages(self.archive)
         if self.manifest.layout != "file":
             raise CheckpointError(f"{self.place} is the index of a sharded checkpoint. Pass the folder that holds it.")
         for key, pieces in enumerate(self.manifest.storages):

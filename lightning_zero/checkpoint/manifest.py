@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,10 @@ PICKLE = "data.pkl"
 INDEX = "index.zip"
 SAVE_ID = "[0-9a-f]{16}"
 PART = re.compile(rf"rank-\d+-({SAVE_ID})\.part")
+
+
+def new_save_id() -> str:
+    return secrets.token_hex(8)
 
 
 def part_name(save_id: str, rank: int) -> str:

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 from lightning_zero.checkpoint import staging
 from lightning_zero.checkpoint.errors import CheckpointError
-from lightning_zero.checkpoint.file_layout import write_at
-from lightning_zero.checkpoint.manifest import PART
+from lightning_zero.checkpoint.manifest import PART, new_save_id
 from lightning_zero.checkpoint.places import OpenFile, Place
-from lightning_zero.checkpoint.plan import Plan
 from lightning_zero.checkpoint.reader import open_checkpoint
 from lightning_zero.checkpoint.restore import link_destination
 from lightning_zero.checkpoint.saver import current_saver
@@ -49,7 +48,7 @@ def _candidates(search: Search) -> Iterator[str]:
     children = Place.of(search.folder).children()
     named_last = [child for child in children if re.fullmatch(search.last, child.name)]
     chosen = [child for child in named_last if _is_committed(child)]
-    if search.others and (not chosen or any(child.is_link or child not in chosen for child in named_last)):
+    if search.others and (not chosen or len(chosen) < len(named_last)):
         chosen += [child for child in children if re.fullmatch(search.others, child.name) and _is_committed(child)]
     if not chosen and (broken := [child for child in named_last if child.is_link]):
         raise CheckpointError(f"{broken[0]} is a link to {broken[0].resolved()}, which is gone. Restore or remove it.")
@@ -98,33 +97,30 @@ def _compare(newest: _Found) -> tuple[bool, bool]:
 
 def _copy_around(team: Team, place: Place, holder: int, lacks: Sequence[bool]) -> None:
     """A node's copy is older after a kill between two disks' commits, and gone when the node is a new one."""
-    attempt, save_id = Attempt(team, f"Copying {place} from rank {holder}"), team.broadcast(Plan([]).save_id)
+    attempt, save_id = Attempt(team, f"Copying {place} from rank {holder}"), team.broadcast(new_save_id())
+    staged = staging.temporary(place.parent, save_id, team.rank)
     with ExitStack() as stack:
-        staged = (
+        if lacks[team.rank]:
             attempt.do(stack.enter_context, staging.claim(place.parent, save_id, team.rank))
-            if lacks[team.rank]
-            else None
-        )
         source = attempt.do(OpenFile, place) if team.rank == holder else None
         attempt.settle()
-        neighbours = attempt.do(staging.claimants, place.parent, save_id) or []
-        is_writer = neighbours[:1] == [team.rank]
-        sizes, is_writers = zip(*team.share((source and source.size, is_writer)), strict=True)
-        file = attempt.do(open, str(staged), "r+b") if is_writer else None
-        if file is not None:
-            stack.enter_context(file)
-        for offset in range(0, sizes[holder], BLOCK):
-            block = new_bytes(min(BLOCK, sizes[holder] - offset))
-            if source is not None:
-                attempt.do(source.fill, view_bytes(block), offset)
-                for rank in (rank for rank, writer in enumerate(is_writers) if writer):
-                    team.send(block, rank)
-            elif is_writer:
-                team.receive(block, holder)
-                attempt.do(write_at, file and file.fileno(), view_bytes(block), offset)
-        if file is not None:
-            attempt.do(os.fsync, file.fileno())
-        attempt.settle()
+        is_writer = (attempt.do(staging.claimants, place.parent, save_id) or [])[:1] == [team.rank]
+        sizes, are_writers = zip(*team.share((source and source.size, is_writer)), strict=True)
+        with ExitStack() as writing:
+            file = attempt.do(writing.enter_context, staged.create()) if is_writer else None
+            for offset in range(0, sizes[holder], BLOCK):
+                block = new_bytes(min(BLOCK, sizes[holder] - offset))
+                if source is not None:
+                    attempt.do(source.fill, view_bytes(block), offset)
+                    for writer in compress(range(team.size), are_writers):
+                        team.send(block, writer)
+                elif is_writer:
+                    team.receive(block, holder)
+                if file is not None:
+                    attempt.do(file.write, view_bytes(block))
+            attempt.do(writing.close)
+            attempt.settle()
         if is_writer:
             attempt.do(staging.replace, staged, place)
-    attempt.settle()
+        attempt.do(stack.close)
+        attempt.settle()

@@ -66,6 +66,9 @@ class Place:
     def size(self) -> int:
         return int(self._uncached().size(self.path))
 
+    def modified(self) -> float:
+        return float(self._uncached().modified(self.path).timestamp())
+
     def children(self) -> list["Place"]:
         """What this folder holds. It is empty if there is no such folder."""
         try:

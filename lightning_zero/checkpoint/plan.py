@@ -1,6 +1,6 @@
 """Cuts a checkpoint's storages into pieces, and says which rank has each."""
 
-import secrets
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from lightning_zero.checkpoint.manifest import Checked, Manifest
-from lightning_zero.checkpoint.storages import BLOCK, Storage
+from lightning_zero.checkpoint.manifest import Checked, Manifest, new_save_id
+from lightning_zero.checkpoint.storages import BLOCK, Storage, new_bytes, view_bytes
 from lightning_zero_kernels.layout import span
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Plan:
     """What rank 0 tells the others. `sizes` has (bytes, bytes an element) a storage; 0 means rank 0 has it whole."""
 
     sizes: list[tuple[int, int]]
-    save_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    save_id: str = field(default_factory=new_save_id)
     saved_at: float = field(default_factory=time.time)
 
     def pieces(self, world_size: int) -> list[Piece]:
@@ -67,10 +67,21 @@ class Contents:
 
     pickle: bytes
     shares: dict[int, Tensor | Storage]
+    _buffers: threading.local = field(default_factory=threading.local)
+
+    def buffer(self, piece: Piece) -> Tensor:
+        """Room for `piece`, until this thread asks again. Fresh memory would cost more than the copy into it."""
+        if not hasattr(self._buffers, "block"):
+            self._buffers.block = new_bytes(BLOCK)
+        return self._buffers.block[: piece.size]
 
     def read(self, piece: Piece) -> Tensor:
-        share, start, stop = self.shares[piece.key], piece.start - piece.base, piece.stop - piece.base
-        return share.read(start, stop) if isinstance(share, Storage) else share[start:stop].cpu()
+        share, start = self.shares[piece.key], piece.start - piece.base
+        if isinstance(share, Storage):
+            share.fill(view_bytes(data := self.buffer(piece)), start)
+            return data
+        data = share[start : start + piece.size]
+        return data if data.is_cpu else self.buffer(piece).copy_(data)
 
 
 def in_parallel(action: Callable[[Piece], T], pieces: Iterable[Piece]) -> Iterator[T]:

@@ -1,15 +1,20 @@
 """The one place where a checkpoint's format is recognised."""
 
+import os
 from typing import Any
 
+import fsspec
+
 from lightning_zero.checkpoint.errors import CheckpointError, CheckpointNotFound, parsing
+from lightning_zero.checkpoint.foreign.deepspeed import DeepSpeedFolder
+from lightning_zero.checkpoint.foreign.fsdp import FsdpFolder
 from lightning_zero.checkpoint.formats import LegacyFile, ShardedFolder, ZipFile
 from lightning_zero.checkpoint.manifest import INDEX, PART
 from lightning_zero.checkpoint.places import PathLike, Place
 from lightning_zero.checkpoint.source import Source
 
 # To read another format, subclass `Source` and list it here.
-FORMATS: tuple[type[Source], ...] = (ZipFile, ShardedFolder, LegacyFile)
+FORMATS: tuple[type[Source], ...] = (ZipFile, ShardedFolder, LegacyFile, DeepSpeedFolder, FsdpFolder)
 
 
 def format_of(place: Place) -> type[Source] | None:
@@ -18,6 +23,8 @@ def format_of(place: Place) -> type[Source] | None:
 
 def open_checkpoint(path: PathLike) -> Source:
     place = Place.of(path)
+    if fsspec.utils.get_protocol(os.fspath(path)) in ("http", "https"):  # a web server need not serve ranges
+        place = Place.of(fsspec.open_local(f"simplecache::{path}"))
     if kind := format_of(place):
         with parsing(str(place)):
             return kind(place)

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from lightning_zero.checkpoint.errors import CheckpointError
 from lightning_zero.checkpoint.places import PathLike, Place
-from lightning_zero.checkpoint.reader import as_checkpoint, format_of, open_checkpoint
+from lightning_zero.checkpoint.reader import as_checkpoint, open_checkpoint
 from lightning_zero.checkpoint.saver import current_saver
 from lightning_zero.checkpoint.stored_tensor import DataAssignment, StoredTensor, loaded
 from lightning_zero.runtime.world import current_world
@@ -33,7 +32,7 @@ def read_on_all_ranks(path: PathLike, weights_only: bool = True) -> dict[str, An
     path = os.fspath(path)
     path, destination = world.exchange([path, link_destination(path)], "load_checkpoint")[0]
     # Lightning makes a link on rank 0's disk only.
-    own = path if format_of(Place.of(destination)) is None else destination
+    own = destination if destination != path and os.path.exists(destination) else path
     source = saver.together(lambda: open_checkpoint(own), f"Opening {path}")
     identities = world.exchange(source.identity, "load_checkpoint")
     if others := [rank for rank, identity in enumerate(identities) if identity != identities[0]]:
@@ -68,13 +67,17 @@ def restore_optimizer(optimizer: Optimizer, state: Mapping[str, Any], path: Path
                 f"{list(map(len, ours))}. To start a new optimizer, load the weights alone."
             )
         parameters = dict(zip(chain(*theirs), chain(*ours), strict=True))
-        sliced = {index: _slices(entry, parameters.get(index), path) for index, entry in state["state"].items()}
+        # All shards are made before any is read, so that a read that fails on one rank leaves the ranks alike.
+        copies: list[tuple[Tensor, Tensor]] = []
+        sliced = {index: _slices(entry, parameters.get(index), copies, path) for index, entry in state["state"].items()}
+        for target, stored in copies:
+            target.copy_(stored)
         optimizer.load_state_dict(loaded({**state, "state": sliced}))
 
     current_saver().together(current_world().lockstep("loading an optimizer")(load), "Loading the optimizer")
 
 
-def _slices(entry: Any, parameter: Tensor | None, path: PathLike) -> Any:
+def _slices(entry: Any, parameter: Tensor | None, copies: list[tuple[Tensor, Tensor]], path: PathLike) -> Any:
     if parameter is None or not isinstance(entry, dict):
         return entry
 
@@ -91,7 +94,7 @@ def _slices(entry: Any, parameter: Tensor | None, path: PathLike) -> Any:
             or value.shape != parameter.shape
         ):
             return value
-        with torch.no_grad():
-            return empty_sharded_like(parameter, value.dtype).copy_(value)
+        copies.append((empty_sharded_like(parameter, value.dtype), value))
+        return copies[-1][0]
 
     return {name: sliced(name, value) for name, value in entry.items()}

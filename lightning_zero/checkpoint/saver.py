@@ -5,16 +5,16 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from lightning_zero.checkpoint import staging
 from lightning_zero.checkpoint.errors import CheckpointError, describe
 from lightning_zero.checkpoint.file_layout import FileSave
+from lightning_zero.checkpoint.manifest import new_save_id
 from lightning_zero.checkpoint.packing import Packed, pack
 from lightning_zero.checkpoint.places import PathLike, Place
 from lightning_zero.checkpoint.plan import Contents, Plan
@@ -47,7 +47,7 @@ class Saver:
         self._failure: BaseException | None = None
         self._snapshot: Callable[[], Snapshot | None] = lambda: None
         self._is_writer = False
-        self._pruned: list[str] = []
+        self._pruned: set[str] = set()
         self._pending: list[str] = []
         world.before_write.append(self._finish_snapshot)
 
@@ -75,7 +75,11 @@ class Saver:
             raise_first_failure([failure for _, failure in offers], error, f"Saving {path}")
             target, shards = Place.of(path), self._hold(packed, background)
             self._pending.append(target.path)
+            if background and target.is_local:
+                with suppress(OSError):  # Lightning may put a link there at once. The save reports any failure.
+                    os.makedirs(target.parent.path, exist_ok=True)
             self._enqueue(partial(self._write, packed, shards, target, layout))
+            self._enqueue(partial(self._pruned.discard, path))
             if not background:
                 self.wait()
                 self._raise_failure()
@@ -107,8 +111,7 @@ class Saver:
 
     def require_shared_folder(self, path: PathLike) -> None:
         """Raises on every rank unless all of them see rank 0's folder `path`."""
-        plan = Plan([])
-        path, save_id = self._meet([os.fspath(path), plan.save_id], "checking the checkpoint folder")[0]
+        path, save_id = self._meet([os.fspath(path), new_save_id()], "checking the checkpoint folder")[0]
 
         def probe(team: Team) -> None:
             with ExitStack() as stack:
@@ -146,9 +149,9 @@ class Saver:
         return outcome.result()
 
     def _meet(self, value: Any, label: str) -> list[Any]:
-        pruned = self._pruned[:]
+        pruned = sorted(self._pruned)
         offers = self._world.exchange([value, self._failure is not None, pruned], label)
-        del self._pruned[: len(pruned)]
+        self._pruned.difference_update(pruned)
         if self._team is None:
             self._team = Team(self._world.new_host_group())
         if any(failed for _, failed, _ in offers):
@@ -185,9 +188,8 @@ class Saver:
     def _hold(self, packed: Packed, background: bool) -> Mapping[int, Tensor] | Snapshot:
         """Makes sure that what is written is the state as it is now. Returns this rank's bytes by shard id."""
         shards = {each.id: as_bytes(each.read()) for each in packed.storages if isinstance(each, Shard)}
-        plain = [each for each in packed.storages if isinstance(each, Tensor)]
-        for device in {each.device for each in (*shards.values(), *plain) if each.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()
+        # The thread reads on a stream that knows nothing of what this one has queued.
+        self._world.device.synchronize(self._world.device.record())
         if not background:
             return shards
         if self._world.rank == 0:
@@ -232,7 +234,7 @@ class Saver:
         # What a failed save was to supersede is still the newest checkpoint.
         if self._failure is None:
             staging.remove(target)
-            self._pruned.append(path)
+            self._pruned.add(path)
 
     def _remove_own_copies(self, targets: list[Place]) -> None:
         if self._is_writer:

@@ -57,7 +57,7 @@ class ShardedSave:
             if leads:
                 attempt.do(self._commit, crcs)
                 attempt.do(stack.close)
-        attempt.settle()
+            attempt.settle()
         return leads
 
     def _prepare(self) -> None:

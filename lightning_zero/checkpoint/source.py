@@ -30,7 +30,7 @@ class Source(ABC):
 
     @property
     def saved_at(self) -> float:
-        return self.manifest.saved_at if self.manifest else self.place.fs.modified(self.place.path).timestamp()
+        return self.manifest.saved_at if self.manifest else self.place.modified()
 
     @property
     def identity(self) -> str:

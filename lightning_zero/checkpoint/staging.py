@@ -4,14 +4,13 @@ import ctypes
 import fcntl
 import os
 import re
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from lightning_zero.checkpoint.archive import Archive
 from lightning_zero.checkpoint.errors import CheckpointError, parsing
-from lightning_zero.checkpoint.manifest import INDEX, MANIFEST, PART, SAVE_ID, Manifest
+from lightning_zero.checkpoint.manifest import INDEX, MANIFEST, PART, SAVE_ID, Manifest, new_save_id
 from lightning_zero.checkpoint.places import OpenFile, Place
 from lightning_zero.checkpoint.reader import format_of
 
@@ -108,7 +107,7 @@ def remove(target: Place) -> None:
     if target.is_link or not target.is_folder():
         target.delete()
         return
-    save_id = secrets.token_hex(8)
+    save_id = new_save_id()
     with claim(target.parent, save_id, 0):
         if target.is_local:
             doomed = temporary(target.parent, save_id, "removed")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from zlib import crc32
@@ -15,6 +15,7 @@ from lightning_zero.checkpoint.places import OpenFile
 
 # The largest piece. It is still in the processor's cache when the checksum pass is followed by the write.
 BLOCK = 4 << 20
+_EXTENTS_PER_REQUEST = 8  # to an object store, where each request is slow to start
 
 
 def view_bytes(flat: Tensor) -> memoryview:
@@ -48,6 +49,13 @@ class Storage(ABC):
         self.fill(view_bytes(data), start)
         return data
 
+    def blocks(self) -> Iterator[memoryview]:
+        """Everything in order, through one buffer."""
+        scratch = view_bytes(new_bytes(min(self.nbytes, BLOCK)))
+        for start in range(0, self.nbytes, BLOCK):
+            self.fill(block := scratch[: self.nbytes - start], start)
+            yield block
+
     def load(self) -> Tensor:
         """Reads everything and keeps it, so that edits stick and tensors that shared memory still do."""
         if self.loaded is None:
@@ -64,14 +72,12 @@ class Extent:
     size: int
     crc: int | None
 
-    def fill(self, buffer: memoryview, start: int) -> None:
-        if len(buffer) < self.size:
-            self.verify()
-        self.file.fill(buffer, self.offset + start)
+    def check(self, data: memoryview) -> None:
         if self.crc is not None:
-            self._compare(crc32(buffer))
+            self._compare(crc32(data))
 
     def verify(self) -> None:
+        """Checks the whole extent once, for readers that want a part of it."""
         if self.crc is None:
             return
         crc, scratch = 0, view_bytes(new_bytes(min(self.size, BLOCK)))
@@ -101,6 +107,24 @@ class FileStorage(Storage):
         index = bisect_right(self._starts, start) - 1
         while buffer:
             extent, within = self.extents[index], start - self._starts[index]
-            count = min(len(buffer), extent.size - within)
-            extent.fill(buffer[:count], within)
-            buffer, start, index = buffer[count:], start + count, index + 1
+            if within == 0 and (run := self._one_request(index, len(buffer))):
+                count, index = sum(each.size for each in run), index + len(run)
+                extent.file.fill(buffer[:count], extent.offset)
+                for each in run:
+                    each.check(buffer[each.offset - extent.offset :][: each.size])
+            else:
+                count, index = min(len(buffer), extent.size - within), index + 1
+                extent.verify()
+                extent.file.fill(buffer[:count], extent.offset + within)
+            buffer, start = buffer[count:], start + count
+
+    def _one_request(self, index: int, room: int) -> list[Extent]:
+        """The whole extents from `index` on that fit in `room` and are best read together."""
+        first, run = self.extents[index], []
+        end = first.offset
+        for extent in self.extents[index : index + (1 if first.file.place.is_local else _EXTENTS_PER_REQUEST)]:
+            if extent.file is not first.file or extent.offset != end or end + extent.size > first.offset + room:
+                break
+            run.append(extent)
+            end += extent.size
+        return run

@@ -1,7 +1,8 @@
 """How the ranks talk during a save. They use a group of their own, so a save can run beside training."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 from lightning_zero.checkpoint.errors import CheckpointError, describe
 from lightning_zero.checkpoint.storages import new_bytes, view_bytes
+from lightning_zero.errors import RankLost
 
 T = TypeVar("T")
 # A slow disk is no failure. A dead peer ends the wait by closing its connections.
@@ -27,17 +29,29 @@ def raise_first_failure(failures: Sequence[str | None], own: BaseException | Non
 
 class Team:
     def __init__(self, group: ProcessGroup | None = None) -> None:
-        self._group = group
+        self._group, self._lost = group, ""
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
 
     def send(self, data: Tensor, peer: int) -> None:
-        assert self._group is not None
-        self._group.send([data], peer, 0).wait(_PATIENCE)
+        with self._talking_to(peer) as group:
+            group.send([data], peer, 0).wait(_PATIENCE)
 
     def receive(self, data: Tensor, peer: int) -> Tensor:
-        assert self._group is not None
-        self._group.recv([data], peer, 0).wait(_PATIENCE)
+        with self._talking_to(peer) as group:
+            group.recv([data], peer, 0).wait(_PATIENCE)
         return data
+
+    @contextmanager
+    def _talking_to(self, peer: int) -> Iterator[ProcessGroup]:
+        # After a loss the other ranks are at unknown points, and would misread any further message.
+        if self._lost:
+            raise RankLost(self._lost)
+        assert self._group is not None
+        try:
+            yield self._group
+        except RuntimeError as error:
+            self._lost = f"Rank {peer} died or exited while a checkpoint was being saved or loaded."
+            raise RankLost(self._lost) from error
 
     def _send_value(self, value: Any, peers: range | list[int]) -> None:
         data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)

@@ -1,5 +1,6 @@
 """Reads a checkpoint's pickle with torch's restricted unpickler, leaving the tensors in the file."""
 
+import inspect
 import io
 import math
 import pickle
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import _weights_only_unpickler
-from torch._utils import _rebuild_parameter, _rebuild_tensor_v2, _rebuild_tensor_v3, _validate_loaded_sparse_tensors
+from torch._utils import _rebuild_tensor_v2, _rebuild_tensor_v3, _validate_loaded_sparse_tensors
 
 from lightning_zero.checkpoint.errors import CheckpointError
 from lightning_zero.checkpoint.storages import Storage
@@ -19,8 +20,8 @@ from lightning_zero.checkpoint.stored_tensor import StoredTensor
 _LARGEST_EXPANSION = 1 << 30
 
 
-def _stored_tensor(typed: tuple[Storage, torch.dtype], offset: int, shape: Any, strides: Any, *rest: Any) -> Any:
-    (storage, dtype), (requires_grad, _hooks, *extras) = typed, rest
+def _stored_tensor(found: tuple[Storage, torch.dtype, bool], offset: int, shape: Any, strides: Any, *rest: Any) -> Any:
+    (storage, dtype, may_wait), (requires_grad, _hooks, *extras) = found, rest
     if extras and isinstance(extras[0], torch.dtype):
         dtype, *extras = extras
     numel = math.prod(shape)
@@ -31,10 +32,14 @@ def _stored_tensor(typed: tuple[Storage, torch.dtype], offset: int, shape: Any, 
         or numel * dtype.itemsize > storage.nbytes + _LARGEST_EXPANSION
     ):
         raise ValueError(f"a tensor of shape {tuple(shape)} does not fit its {storage.nbytes} bytes")
-    if not requires_grad and not any(extras):
+    if may_wait and not requires_grad and not any(extras):
         return StoredTensor(storage, dtype, shape, strides, offset)
     untyped = storage.load().untyped_storage()
     return _rebuild_tensor_v2(_typed(untyped, dtype), offset, shape, strides, requires_grad, OrderedDict(), *extras)
+
+
+def _detached_tensor(typed: Any, offset: int, shape: Any, strides: Any, _requires_grad: bool, *rest: Any) -> Any:
+    return _stored_tensor(typed, offset, shape, strides, False, *rest)
 
 
 def _typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
@@ -46,21 +51,24 @@ class _LazyTensors:
 
     metastack: list[list[Any]]
     storages: Mapping[str, Storage]
+    stand_ins: Mapping[str, Any]
+    detach: bool
 
     def persistent_load(self, reference: Any) -> Any:
         _, kind, key, _location, _numel = reference
         storage = self.storages[key]
         dtype = torch.uint8 if kind is torch.UntypedStorage else getattr(kind, "_dtype", None) or kind.dtype
-        enclosing = self.metastack[-1][-2:] if self.metastack else []
-        *_, outer, user = [None, None, *enclosing]
-        if (user is _rebuild_tensor_v2 or user is _rebuild_tensor_v3) and outer is not _rebuild_parameter:
-            self.metastack[-1][-1] = _stored_tensor
-            return storage, dtype
+        *outer, user = [None, *(each for frame in self.metastack for each in frame[-3:])]
+        if user is _rebuild_tensor_v2 or user is _rebuild_tensor_v3:
+            self.metastack[-1][-1] = _detached_tensor if self.detach else _stored_tensor
+            # A tensor that goes into another call, as a parameter's or a sparse tensor's values do, is read now.
+            return storage, dtype, not any(map(inspect.isfunction, outer))
         return _typed(storage.load().untyped_storage(), dtype)
 
 
 class _Trusting(_LazyTensors, pickle._Unpickler):  # type: ignore[misc]
-    pass
+    def find_class(self, module: str, name: str) -> Any:
+        return self.stand_ins.get(f"{module}.{name}") or super().find_class(module, name)
 
 
 class _Restricted(_LazyTensors, _weights_only_unpickler.Unpickler):
@@ -79,11 +87,20 @@ class _Restricted(_LazyTensors, _weights_only_unpickler.Unpickler):
         return data
 
 
-def unpickle(data: bytes, storages: Mapping[str, Storage], weights_only: bool, path: str) -> Any:
+def unpickle(
+    data: bytes,
+    storages: Mapping[str, Storage],
+    weights_only: bool,
+    path: str,
+    stand_ins: Mapping[str, Any] | None = None,
+    detach: bool = False,
+) -> Any:
+    """`stand_ins` replace classes, by full name. With `detach`, tensors that required grad stay in the file too."""
     unpickler = (_Restricted if weights_only else _Trusting)(io.BytesIO(data), encoding="utf-8")
-    unpickler.storages = storages
+    unpickler.storages, unpickler.stand_ins, unpickler.detach = storages, stand_ins or {}, detach
+    allowed = [_stored_tensor, _detached_tensor, *((each, name) for name, each in unpickler.stand_ins.items())]
     try:
-        with torch.serialization.safe_globals([_stored_tensor]):
+        with torch.serialization.safe_globals(allowed):
             return unpickler.load()
     except pickle.UnpicklingError as error:
         if not weights_only:

@@ -73,7 +73,7 @@ def test_the_best_and_the_last_share_one_copy_and_neither_waits():
 @on_ranks(2)
 def test_a_name_that_is_still_being_written_is_not_used_again():
     history = History()
-    callback = every_step("run", filename="same", save_top_k=-1, save_last=False)
+    callback = every_step("run", filename="same", monitor="step", save_top_k=3, save_last=False)
     with delayed(os, "fsync", lambda: time.sleep(0.1 * (rank() == 0))):
         fit(zero(async_checkpoint=True), data=same_batch(3), callbacks=[history, callback])
     for step, name in enumerate(["same", "same-v1", "same-v2"], start=1):

@@ -9,9 +9,11 @@ import signal
 import threading
 import time
 from datetime import timedelta
+from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
 
+import cloudpickle
 import pytest
 import torch
 from checkpoint.saving import (
@@ -33,7 +35,7 @@ from checkpoint.saving import (
 )
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from ranks import PLACE, launch, on_ranks, rank
+from ranks import launch, on_ranks, rank, start
 from scenarios import Regressor, zero
 from torch import nn
 
@@ -168,6 +170,28 @@ def test_an_exception_on_one_rank_is_what_the_user_sees(failing):
         assert_equal(dict(contents(path)["state_dict"]), dict(history.weights[2]))
 
 
+@pytest.mark.parametrize("dying", [0, 2])
+@pytest.mark.parametrize("mode", [MODES[0], MODES[3]], ids=name_of)
+def test_the_other_ranks_end_when_one_dies_in_a_save(mode, dying, tmp_path):
+    def script():
+        if rank() == dying:
+            os.pwrite = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        fit(zero(**mode), callbacks=[every_step("run")], max_epochs=99)
+
+    shared_memory = set(os.listdir("/dev/shm"))
+    started = start(script, 3, folder=tmp_path)
+    try:
+        for index, (process, pipe) in enumerate(started):
+            assert wait([process.sentinel], 60), f"rank {index} hangs"
+            if index != dying:
+                succeeded, error = cloudpickle.loads(pipe.recv_bytes())
+                assert not succeeded and "RankLost" in error
+    finally:
+        for process, _ in started:
+            process.kill()
+    assert not list(tmp_path.glob("run/*.ckpt")) and set(os.listdir("/dev/shm")) <= shared_memory
+
+
 @on_ranks(2)
 def test_an_update_that_was_cut_short_is_not_saved():
     class Cut(Regressor):
@@ -212,8 +236,10 @@ def test_a_signal_in_mid_update_saves_a_completed_step_on_every_rank(number):
 @on_ranks(2)
 def test_slurm_requeues_only_once_a_completed_step_is_committed():
     straight = weights(fit(zero(), data=same_batch(6)))
-    os.environ.update(SLURM_NTASKS="2", SLURM_JOB_NAME="job", SLURM_JOB_ID="7", SLURM_NODEID="0")
-    os.environ.update(SLURM_PROCID=str(rank()), SLURM_LOCALID=str(rank()), MASTER_PORT=str(PLACE["MASTER_PORT"]))
+    os.environ.update(
+        SLURM_NTASKS="2", SLURM_NTASKS_PER_NODE="2", SLURM_JOB_NAME="job", SLURM_JOB_ID="7", SLURM_NODEID="0"
+    )
+    os.environ.update(SLURM_PROCID=str(rank()), SLURM_LOCALID=str(rank()))
     for mode, ranks in zip(MODES, [(0, 1), (0,), (1,), (0, 1)], strict=True):
         folder, at_requeue = name_of(mode), []
 

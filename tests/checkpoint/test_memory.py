@@ -32,7 +32,9 @@ def peak_of(action):
 def test_extra_memory_is_the_same_at_ten_times_the_size(layout):
     def peaks(layers):
         def build():
-            return nn.Sequential(nn.Linear(7, WIDTH), *(nn.Linear(WIDTH, WIDTH) for _ in range(layers)), nn.Linear(WIDTH, 5))
+            return nn.Sequential(
+                nn.Linear(7, WIDTH), *(nn.Linear(WIDTH, WIDTH) for _ in range(layers)), nn.Linear(WIDTH, 5)
+            )
 
         def measure(run):
             run.save_checkpoint("warm.ckpt", weights_only=True)

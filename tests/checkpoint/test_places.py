@@ -136,7 +136,7 @@ def test_last_is_the_newest_copy_on_any_node():
         with pytest.raises(CheckpointError, match=rf"on rank {node}: Checkpoint not found: .*last\.ckpt"):
             fit(zero(), ckpt_path=f"{gone}/last.ckpt")
         assert resumed_step(gone) == 3
-        assert listing(gone) == ["last.ckpt"]
+        assert contents(f"{gone}/last.ckpt")["global_step"] == 3 and not list(Path(gone).glob(".*"))
 
 
 @each_layout

@@ -8,8 +8,11 @@ import random
 import resource
 import shutil
 import signal
+import threading
 import zipfile
 from collections import OrderedDict
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from zlib import crc32
 
@@ -195,6 +198,17 @@ def test_a_small_file_cannot_demand_much_memory(tmp_path):
         torch.save({"x": demand}, tmp_path / "a.ckpt")
         with pytest.raises(CheckpointError, match=r"holds no data for|does not fit"):
             read_checkpoint(tmp_path / "a.ckpt")
+
+
+def test_a_web_server_needs_no_support_for_ranges():
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=GOLDEN)) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            url = f"http://127.0.0.1:{server.server_port}/file.ckpt"
+            state = launch(lambda: dict(contents(url)["state_dict"]), 1)[0]
+        finally:
+            server.shutdown()
+    assert_equal(state, torch.load(GOLDEN / "weights.pt"))
 
 
 def test_the_index_alone_or_the_parts_alone_are_no_checkpoint(tmp_path):
