@@ -42,12 +42,19 @@ class Options:
         return cls(stage, kind, cache, _parse_classes(recomputed), master_weights)
 
 
+def parse_size(text: str) -> int | None:
+    """The bytes in a size such as "40GB" or "1.5 TiB"."""
+    if not (match := _SIZE.fullmatch(text)):
+        return None
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index((prefix or " ").lower()))
+
+
 def _parse_cache(size: Any) -> int | Literal["auto"]:
     if size == "auto":
         return "auto"
-    if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
-        number, prefix, binary = match.groups()
-        return int(float(number) * (1024 if binary else 1000) ** " kmgt".index((prefix or " ").lower()))
+    if isinstance(size, str) and (parsed := parse_size(size)) is not None:
+        return parsed
     if isinstance(size, int | float) and not isinstance(size, bool) and (size == 0 or 1 <= size < float("inf")):
         return int(size)
     raise ValueError(f"gpu_cache must be a number of bytes, a size such as '40GB', or 'auto', not {size!r}.")
