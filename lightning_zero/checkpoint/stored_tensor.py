@@ -40,6 +40,7 @@ class StoredTensor(Tensor):
         strides: Sequence[int] | None = None,
         offset: int = 0,
     ) -> "StoredTensor":
+        strides = torch.empty(shape, device="meta").stride() if strides is None else strides
         tensor = make_wrapper(cls, shape, strides, offset, dtype=dtype, device="meta")
         tensor.source = source
         return tensor
