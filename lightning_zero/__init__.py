@@ -1,7 +1,13 @@
 """A ZeRO strategy for PyTorch Lightning."""
 
-from lightning_zero.adapters.strategy import ZeroStrategy
+import sys
+
+from lightning_zero import fabric
+from lightning_zero.adapters.strategy import ZeroMonitor, ZeroStrategy
 from lightning_zero.checkpoint import consolidate
 from lightning_zero.sharding.whole import full_state_dict, gathered
 
-__all__ = ["ZeroStrategy", "consolidate", "full_state_dict", "gathered"]
+if "pytorch_lightning" in sys.modules:  # registers the strategy's names there too
+    from lightning_zero import pytorch_lightning  # noqa: F401
+
+__all__ = ["ZeroMonitor", "ZeroStrategy", "consolidate", "fabric", "full_state_dict", "gathered"]

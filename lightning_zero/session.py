@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_zero.engine.aliases import tied_by_assignment
 from lightning_zero.engine.engine import Engine, Workload
 from lightning_zero.engine.memory import BuildWatch
 from lightning_zero.engine.options import Offload, Options
@@ -52,6 +53,10 @@ class Session:
         """Collective. The first module is the model; the others hold copies of its weights, such as averages."""
         self._modules = modules
         sweep(self.world, modules, self._place)
+
+    def shard_alone(self, module: nn.Module) -> None:
+        """Collective. Lets a module go to the device without being there whole, before it is given to `shard`."""
+        sweep(self.world, {"": module}, self._place)
 
     @contextmanager
     def making_optimizers(self) -> Iterator[None]:
@@ -112,14 +117,15 @@ class Session:
         if not self._may_have_changed or self.engine is None:
             return False
         self._may_have_changed = False
-        current = {id(each) for each in named_parameters(self._modules).values()}
-        return not self.engine.is_intact() or not current <= self._known
+        current = {id(each): each for each in named_parameters(self._modules).values()}
+        if tied_by_assignment(current.values()):
+            return True
+        return not self.engine.is_intact() or not current.keys() <= self._known
 
     def _rebuild(self) -> None:
         assert self.engine is not None
         accumulating = self.engine.backward.accumulating
-        self._detach()
-        self._release()
+        self.detach()
         self.shard(self._modules)
         for module in self._modules.values():
             module.to(self.world.device.target)
@@ -177,6 +183,11 @@ class Session:
         self._bindings = []
         if self.engine is not None:
             self._closed_engine, self.engine = self.engine, None
+
+    def detach(self) -> None:
+        """Ends the engine, once no rank needs it, so that another can be started."""
+        self._detach()
+        self._release()
 
     def _release(self) -> None:
         if self._closed_engine is not None:

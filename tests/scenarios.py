@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_zero import ZeroStrategy, full_state_dict
+from lightning_zero.engine import engine
+from lightning_zero.runtime.device import Device
 
 
 def ddp():
@@ -112,3 +114,19 @@ def same_as_ddp(script, tolerance=2e-5, seed=7, **options):
         L.seed_everything(seed, verbose=False)
         results.append(script(strategy))
     assert_same(results[1], results[0], tolerance)
+
+
+def use_small_units(numel=300, held=1):
+    """Tiny models otherwise fit one unit, and nothing is ever prefetched or evicted."""
+    Device.unit_numel = Device.alone_numel = numel
+    engine.HELD_UNITS = held
+
+
+def check_all(cases, **options):
+    """Runs `same_as_ddp` on each named script in one launch, and says which one fails."""
+    for name, script in cases.items():
+        try:
+            same_as_ddp(script, **options)
+        except BaseException as error:
+            error.add_note(f"in the case {name!r} with {options}")
+            raise

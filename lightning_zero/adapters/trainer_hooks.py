@@ -6,24 +6,25 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-from lightning_utilities.core.rank_zero import rank_zero_warn
+from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
 from lightning_zero.adapters.checkpoints import CheckpointHooks
+from lightning_zero.adapters.common import HasSession, explain_out_of_memory, refuse_precision, summary
 from lightning_zero.engine.options import Options
-from lightning_zero.runtime.world import current_world, start_world
+from lightning_zero.runtime.world import start_world
 from lightning_zero.session import Session
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-_PRECISION_PLUGINS = "Precision", "MixedPrecision", "HalfPrecision", "DoublePrecision"
 
-
-class TrainerHooks(CheckpointHooks):
+class TrainerHooks(HasSession, CheckpointHooks):
     """List it before a package's `DDPStrategy`."""
+
+    _spawning_launcher: type
 
     def __init__(
         self,
@@ -66,19 +67,18 @@ class TrainerHooks(CheckpointHooks):
             start_method=start_method,
         )
         self._init_checkpoints(checkpoint_layout, async_checkpoint)
-        self._session: Session | None = None
         self._all_finished = False
-
-    @property
-    def session(self) -> Session:
-        assert self._session is not None, "the Trainer has not started"
-        return self._session
 
     def __getstate__(self) -> dict:
         return {**super().__getstate__(), "_session": None}
 
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        if self._start_method != "popen":
+            self._launcher = self._spawning_launcher(self, start_method=self._start_method)
+
     def setup_distributed(self) -> None:
-        _refuse_precision(self.precision_plugin)
+        refuse_precision(self.precision_plugin)
         super().setup_distributed()
         world = start_world(self.root_device, self._timeout or default_pg_timeout)
         self._session, self._all_finished = Session(world, self.options, rank_zero_warn), False
@@ -108,6 +108,11 @@ class TrainerHooks(CheckpointHooks):
             autocast=self.precision_plugin.precision.endswith("mixed"),
             accumulates=trainer.accumulate_grad_batches > 1,
         )
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        assert self.session.engine is not None
+        rank_zero_info(summary(self.session.engine))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
@@ -148,11 +153,6 @@ class TrainerHooks(CheckpointHooks):
             return super().optimizer_step(*args, **kwargs)
         finally:
             self.session.abandon_step()
-
-    # A rank that blocked in one of Lightning's collectives could only be served slowly, by its stand-in.
-    def _meet(self, label: str) -> None:
-        if self._session is not None and torch.distributed.is_initialized():
-            current_world().meet(label)
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         self._meet("a barrier")
@@ -195,6 +195,7 @@ class TrainerHooks(CheckpointHooks):
     def on_exception(self, exception: BaseException) -> None:
         if self._session is not None:
             self._session.abandon_step()
+            explain_out_of_memory(exception, self._session)
             self._session.world.fail(exception)
 
     def teardown(self) -> None:
@@ -216,12 +217,3 @@ def _averaged_models(trainer: "Trainer") -> dict[str, nn.Module]:
 def _mirrors(copy: nn.Module, model: nn.Module) -> bool:
     shapes = [[parameter.shape for parameter in module.parameters()] for module in (copy, model)]
     return copy is not model and shapes[0] == shapes[1]
-
-
-def _refuse_precision(plugin: Any) -> None:
-    stock = next(kind for kind in type(plugin).__mro__ if ".plugins.precision." in kind.__module__)
-    if stock.__name__ not in _PRECISION_PLUGINS:
-        raise ValueError(
-            f"ZeroStrategy cannot use {type(plugin).__name__}, which replaces layers or steps the optimizer itself. "
-            "Pass precision='bf16-mixed', '16-mixed', 'bf16-true', '16-true', '32-true' or '64-true'."
-        )

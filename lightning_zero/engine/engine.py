@@ -69,10 +69,9 @@ class Engine:
         self.ledger = Ledger(world, self.units)
         self.replicas = Replicas(world, model)
         keep_slices = options.offload is Offload.OPTIMIZER
-        self.gathered_bytes: float = math.inf
-        if options.stage == 3:
-            self.gathered_bytes = HELD_UNITS * 4 * device.unit_numel + workload.recomputed_bytes
-        self.gatherer = Gatherer(world, self.units, self.gathered_bytes, keep_slices and options.stage == 3)
+        budget = HELD_UNITS * 4 * device.unit_numel + workload.recomputed_bytes if options.stage == 3 else math.inf
+        self.gathered_bytes = min(budget, sum(each.nbytes for each in parameters.values()))
+        self.gatherer = Gatherer(world, self.units, budget, keep_slices and options.stage == 3)
         self.backward = Backward(world, self.ledger, self.replicas, reduces_every_pass=options.stage > 1)
         self.backward.on_begin = lambda: self.gatherer.begin_pass("backward")
         self._cache = (
@@ -104,6 +103,11 @@ class Engine:
             master_weights=self.options.master_weights,
         )
         return size * sum(chunk_size(member.numel(), world.size) for member in each.members.values())
+
+    def bytes_on_device(self) -> int:
+        units = [unit for unit in self.units if not unit.on_host]
+        buffers = [slab.buffer for unit in units for slab in unit.slabs] + [unit.weights.rounded for unit in units]
+        return sum(buffer.nbytes for buffer in buffers if buffer is not None)
 
     def is_intact(self) -> bool:
         """False once a parameter has been turned into something else, as by a change of its shape."""

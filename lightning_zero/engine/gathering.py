@@ -38,7 +38,7 @@ class Gatherer:
         self._budget, self._keep_slices = budget, keep_slices
         self._stream = self._device.new_stream()
         self._held: OrderedDict[Key, _Held] = OrderedDict()
-        self._held_bytes = 0
+        self.held_bytes = 0
         self._uploads: dict[Key, Tensor] = {}
         self._dtypes: set[torch.dtype] = set()
         self._pass_number = 0
@@ -106,16 +106,16 @@ class Gatherer:
         return 0 if self._is_in_place(unit, dtype) else unit.layout.size * self._world.size * dtype.itemsize
 
     def _evict(self, needed: int, spare: int) -> None:
-        if self._held_bytes + needed > self._budget:
+        if self.held_bytes + needed > self._budget:
             for key in [key for key, held in self._held.items() if held.size][:-spare]:
                 self._release(key)
-                if self._held_bytes + needed <= self._budget:
+                if self.held_bytes + needed <= self._budget:
                     break
 
     def _release(self, key: Key) -> None:
         if (held := self._held.pop(key, None)) is not None:
             held.finish()
-            self._held_bytes -= held.size
+            self.held_bytes -= held.size
 
     def drop(self, unit: Unit) -> None:
         """Finishes and forgets what was gathered from weights that are about to change."""
@@ -148,7 +148,7 @@ class Gatherer:
             held = self._held[key] = self._gather(unit, dtype, local)
             held.ready = unit.gathered = self._device.record()
         held.size = self._size(key)
-        self._held_bytes += held.size
+        self.held_bytes += held.size
 
     def _upload(self, local: Tensor, dtype: torch.dtype) -> Tensor:
         with profiled("copy"):

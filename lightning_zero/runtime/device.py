@@ -72,6 +72,10 @@ class Device:
         """Marks the work queued so far on the current stream."""
         return None
 
+    def stamp(self) -> Event:
+        """Like `record`, for measuring time."""
+        return None
+
     def wait(self, event: Event) -> None:
         """Holds back the current stream, not the host, until `event`."""
 
@@ -121,6 +125,9 @@ class CudaDevice(Device):
 
     def record(self) -> Event:
         return torch.cuda.current_stream(self.target).record_event()
+
+    def stamp(self) -> Event:
+        return torch.cuda.current_stream(self.target).record_event(torch.cuda.Event(enable_timing=True))
 
     def wait(self, event: Event) -> None:
         if event is not None:

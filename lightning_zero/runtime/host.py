@@ -41,6 +41,11 @@ def available_memory() -> int:
     return min(available)
 
 
+def resident_memory() -> int:
+    status = _words(_PROC / "self/status")
+    return int(status[status.index("VmRSS:") + 1]) * 1024
+
+
 def usable_cores(ranks_on_host: int) -> int:
     """This rank's share of the cores. `OMP_NUM_THREADS` is no guide, since torchrun sets it to 1."""
     shared = [os.cpu_count() or 1]
