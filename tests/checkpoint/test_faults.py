@@ -185,7 +185,8 @@ def test_the_other_ranks_end_when_one_dies_in_a_save(mode, dying, tmp_path):
             assert wait([process.sentinel], 60), f"rank {index} hangs"
             if index != dying:
                 succeeded, error = cloudpickle.loads(pipe.recv_bytes())
-                assert not succeeded and "RankLost" in error
+                # Training goes on during a background save, and may be in one of Lightning's own collectives.
+                assert not succeeded and ("RankLost" in error or (mode["async_checkpoint"] and "by peer" in error))
     finally:
         for process, _ in started:
             process.kill()
