@@ -141,8 +141,9 @@ class Archive:
         return data
 
     def looks_like_ours(self) -> bool:
-        record, _ = next(iter(self.records.values()))
-        return record.start == 0 and self.file.read(0, record.offset) == record.header()
+        """Whether this module wrote the first header, in which case a missing manifest means damage."""
+        first = [record for record, _ in self.records.values() if record.start == 0]
+        return any(self.file.read(0, record.offset) == record.header() for record in first)
 
     def check_framing(self) -> None:
         """Compares every byte outside the records' data with what this module writes."""

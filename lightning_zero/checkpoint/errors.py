@@ -24,4 +24,6 @@ def parsing(path: str) -> Iterator[None]:
     except CheckpointError:
         raise
     except Exception as error:
-        raise CheckpointError(f"{path} is damaged or is not a checkpoint ({describe(error)}).") from error
+        # `contextmanager` would unwrap a RuntimeError whose cause is a StopIteration.
+        cause = None if isinstance(error, StopIteration) else error
+        raise CheckpointError(f"{path} is damaged or is not a checkpoint ({describe(error)}).") from cause

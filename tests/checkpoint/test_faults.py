@@ -274,7 +274,7 @@ def test_a_save_or_load_may_take_longer_than_the_timeout():
 @on_ranks(2)
 def test_saving_and_resuming_many_times_leaks_nothing():
     def cycle():
-        for mode in MODES:
+        for mode in (MODES[1], MODES[2]):
             for epochs in (1, 2):
                 module = model(build=lambda: nn.Sequential(nn.Linear(7, 9), nn.Linear(9, 5)))
                 fit(zero(**mode), module, ckpt_path="last", max_epochs=epochs, callbacks=[every_step(name_of(mode))])

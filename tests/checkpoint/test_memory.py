@@ -51,5 +51,5 @@ def test_extra_memory_is_the_same_at_ten_times_the_size(layout):
         return found
 
     for small, large in launch(lambda: (peaks(LAYERS // 10), peaks(LAYERS)), 2):
-        print(small, large)
+        print(f"extra MiB with {LAYERS // 10} layers: {small}, with {LAYERS}: {large}")
         assert max(*small.values(), *large.values()) < 32, (small, large)
