@@ -36,6 +36,7 @@ HABITS = (
     "measures alone",
     "reads alone",
     "reads gradients",
+    "reads state alone",
     "routes by rank",
     "skips a step",
     "squeezes forward",
@@ -174,12 +175,17 @@ class Model(L.LightningModule):
             with gathered(self.layers[1]):
                 self.layers[1].down.weight.clamp_(-0.15, 0.15)
         if self.does("reads alone") and rank() == 0:
-            self.seen.append(self.layers[2].down.weight.mean())
-            for state in self.trainer.optimizers[0].state.get(self.last.bias, {}).values():
-                self.seen.append(state.mean().float())
+            self.seen += self.first.weight.mean(), self.layers[2].down.weight.mean()
+        if self.does("reads state alone") and rank() == 0:
+            state = self.trainer.optimizers[0].state.get(self.last.bias, {})
+            self.seen += [value.mean().float() for value in state.values()]
         # Rank 0's write reaches every rank. Under DDP, each has to make it.
         if self.does("writes alone") and (rank() == 0 or self.device.type == "cpu"):
-            self.layers[2].up.weight.add_(0.01)
+            for weight in (self.first.weight, self.layers[2].up.weight):
+                weight.add_(0.01)
+        # The other ranks serve rank 0 here, before Lightning's next `item()` has drained their streams.
+        if any(habit.endswith("alone") for habit in self.run.habits):
+            self.trainer.strategy.barrier()
 
     def configure_optimizers(self):
         return OPTIMIZERS[self.run.optimizer](self.parameters())

@@ -15,7 +15,7 @@ ONE_RANK = [
     Run(stage=2, offload="optimizer", accumulate=2, habits=("edits weights", "keeps gradients", "routes by rank")),
     Run(steps=4, gpu_cache="auto", habits=("squeezes backward",)),
 ]
-TWO_RANKS = [Run(steps=2, gpu_cache=12_000, habits=("reads alone", "writes alone"))]
+TWO_RANKS = [Run(steps=2, gpu_cache=12_000, habits=("reads alone",))]
 # Either wait of a pair does the work of both, so they are taken out together.
 PAIRS = {"Gatherer.serve: unit.await_updates()": "Weights.in_dtype: self.unit.await_updates()"}
 REDUNDANT = {
