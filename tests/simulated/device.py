@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.loops import utilities
 
 from lightning_zero.optim import host_kernels, updates
 from lightning_zero.runtime.arena import Arenas
@@ -171,6 +172,7 @@ def install():
     Arenas.take = lambda *args, **kwargs: ArenaTensor.watch(take(*args, **kwargs))
 
     # Lightning's own collectives go over gloo, which knows nothing of this device.
+    @torch.inference_mode(False)
     def reduce_anywhere(tensor, *args, **kwargs):
         if is_on_device(tensor):
             machine.queue("collective", "all_reduce", (), spans([tensor]))
@@ -178,3 +180,4 @@ def install():
 
     dist.init_process_group = lambda *args, device_id=None, **kwargs: initialise(*args, **kwargs)
     dist.all_reduce = reduce_anywhere
+    utilities._distributed_is_initialized = lambda: False  # so it evaluates under `inference_mode`, as with NCCL

@@ -42,6 +42,7 @@ HABITS = (
     "squeezes forward",
     "squeezes backward",
     "steps twice",
+    "validates",
     "writes alone",
 )
 
@@ -56,6 +57,9 @@ class Run:
     accumulate: int = 1
     clip: str | None = None
     recompute: bool = False
+    master_weights: bool = False
+    checkpoint_layout: str = "file"
+    async_checkpoint: bool = False
     habits: tuple = ()
     unit_numel: int = 600
     alone_numel: int = 600
@@ -91,6 +95,8 @@ class Run:
             habits=tuple(sorted(habits)),
             unit_numel=choose([300, 600, 1200]),
             alone_numel=choose([500, 2000]),
+            checkpoint_layout=choose(["file", "file", "sharded"]),
+            async_checkpoint=choose([False, True]),
             steps=4 if gpu_cache == "auto" else 3,
         )
 
@@ -101,7 +107,7 @@ class Layer(nn.Module):
         self.norm, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, width), nn.Linear(width, width)
 
     def forward(self, x):
-        return x + self.down(self.up(self.norm(x)).tanh()).float()
+        return x + self.down(self.up(self.norm(x)).tanh()).to(x.dtype)
 
 
 class Model(L.LightningModule):
@@ -120,7 +126,7 @@ class Model(L.LightningModule):
         return habit in self.run.habits
 
     def loss(self, batch, index):
-        x = self.first(batch[0]).float() + self.shift
+        x = self.first(batch[0]).to(self.shift.dtype) + self.shift
         for number, layer in enumerate(self.layers):
             if number == 1 and self.training and self.global_step == 3:
                 if self.does("squeezes forward"):
@@ -129,7 +135,7 @@ class Model(L.LightningModule):
                     x.register_hook(self._fill_the_device)
             if not (self.does("routes by rank") and number == (rank() + index) % len(self.layers)):
                 x = layer(x)
-        return F.mse_loss(self.last(x).float(), batch[1])
+        return F.mse_loss(self.last(x).float(), batch[1].float())
 
     def _fill_the_device(self, *_):
         self._ballast = torch.empty(int(0.93 * CAPACITY), dtype=torch.uint8, device=self.device)
@@ -140,6 +146,8 @@ class Model(L.LightningModule):
 
     def test_step(self, batch, index):
         self.log("loss", self.loss(batch, index), sync_dist=True)
+
+    validation_step = test_step
 
     def on_after_backward(self):
         grad = self.last.weight.grad
@@ -198,17 +206,22 @@ def batches(count):
 
 
 def trainer(run, device=DEVICE, **arguments):
-    """On the CPU, it runs DDP."""
+    """On the CPU, it runs DDP, unless there are master weights, which DDP lacks."""
     if run.precision.endswith("mixed"):
         scaler = torch.amp.GradScaler(device, init_scale=256.0) if run.precision == "16-mixed" else None
         arguments["plugins"] = [MixedPrecision(run.precision, device, scaler)]
+    else:
+        arguments["precision"] = run.precision
     if run.clip:
         arguments |= {"gradient_clip_algorithm": run.clip, "gradient_clip_val": 0.5 if run.clip == "norm" else 0.05}
-    arguments["accumulate_grad_batches"] = run.accumulate
-    if device == "cpu":
+    if "validates" in run.habits:
+        arguments["val_check_interval"] = 1
+    arguments |= {"accumulate_grad_batches": run.accumulate, "inference_mode": device == DEVICE}
+    if device == "cpu" and not run.master_weights:
         return scenarios.trainer(scenarios.ddp(), **arguments)
-    strategy = ZeroStrategy(run.stage, run.offload, run.gpu_cache, Layer if run.recompute else None)
-    return scenarios.trainer(strategy, accelerator=SimulatedAccelerator(), **arguments)
+    recomputed, saving = Layer if run.recompute else None, (run.checkpoint_layout, run.async_checkpoint)
+    strategy = ZeroStrategy(run.stage, run.offload, run.gpu_cache, recomputed, *saving, run.master_weights)
+    return scenarios.trainer(strategy, accelerator=SimulatedAccelerator() if device == DEVICE else "cpu", **arguments)
 
 
 def begin(run):
@@ -226,7 +239,7 @@ def begin(run):
 def fit(run, device=DEVICE, **arguments):
     begin(run)
     model, fitter = Model(run), trainer(run, device, **arguments)
-    fitter.fit(model, batches(run.steps * run.accumulate))
+    fitter.fit(model, batches(run.steps * run.accumulate), batches(1) if model.does("validates") else None)
     return model, fitter
 
 
@@ -236,9 +249,10 @@ def outcome(model):
 
 def fit_resume_and_test(run, device):
     model, fitter = fit(run, device)
-    fitter.save_checkpoint(f"{device}.ckpt")
+    path = f"{device}-{run.checkpoint_layout}.ckpt"
+    fitter.save_checkpoint(path)
     resumed, resumer = Model(run), trainer(run, device, max_epochs=2)
-    resumer.fit(resumed, batches(run.accumulate), ckpt_path=f"{device}.ckpt")
+    resumer.fit(resumed, batches(run.accumulate), ckpt_path=path)
     (metrics,) = resumer.test(resumed, batches(2), verbose=False)
     results = {f"first {name}": value for name, value in outcome(model).items()}
     return {**results, **outcome(resumed), "test loss": torch.tensor(metrics["loss"])}

@@ -19,7 +19,7 @@ from simulated.runs import Run, assert_no_race, fit, fit_resume_and_test, outcom
 SEEDS = {1: 20, 2: 4, 3: 2}
 
 
-def compare_with_ddp(runs):
+def compare_with_cpu(runs):
     for run in runs:
         try:
             expected = fit_resume_and_test(run, "cpu")
@@ -34,12 +34,18 @@ def compare_with_ddp(runs):
 def test_fit_resume_and_test(ranks):
     seeds = range(int(os.environ.get("ZERO_TEST_SEEDS", SEEDS[ranks])))
     runs = [Run.drawn(1000 * ranks + seed) for seed in seeds]
-    launch(partial(compare_with_ddp, runs), ranks, limit=120 + 20 * len(runs))
+    launch(partial(compare_with_cpu, runs), ranks, limit=120 + 20 * len(runs))
 
 
 @on_ranks(1)
 def test_clipping_an_overflow_does_not_spoil_gradients_that_are_zeroed_in_place():
-    compare_with_ddp([Run(precision="16-mixed", clip="norm", habits=("keeps gradients", "skips a step"))])
+    compare_with_cpu([Run(precision="16-mixed", clip="norm", habits=("keeps gradients", "skips a step"))])
+
+
+@on_ranks(1)
+def test_master_weights_give_what_they_give_on_the_cpu():
+    options = {"precision": "bf16-true", "master_weights": True, "gpu_cache": 12_000, "habits": ("edits weights",)}
+    compare_with_cpu([Run(optimizer=optimizer, **options) for optimizer in ("adamw", "rmsprop")])
 
 
 @on_ranks(1)
