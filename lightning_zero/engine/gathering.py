@@ -46,6 +46,7 @@ class Gatherer:
         self._trace: list[Key] = []
         self._expected: list[Key] = []
         self._cursor = 0
+        self._aligned_in = 0
         self._id = world.register(self)
         for unit in units:
             unit.weights.lender, unit.weights.on_change = self.lend, self.drop
@@ -58,12 +59,21 @@ class Gatherer:
     def lend(self, unit: Unit, dtype: torch.dtype) -> Tensor:
         """The unit's tensor-major whole, ready for the current stream."""
         key = unit.number, dtype
+        if self._world.in_lockstep and self._world.size > 1:
+            self._align()
         held = self._held.get(key)
         if held is None or held.pass_number != self._pass_number:
             self.on_progress()
             held = self._obtain(key)
         self._held.move_to_end(key)
         return held.whole
+
+    def _align(self) -> None:
+        """In lockstep, a rank that held more than the others would run ahead and read slices they have yet to write."""
+        if self._aligned_in != self._world.locksteps:
+            self._aligned_in = self._world.locksteps
+            for key in list(self._held):
+                self._release(key)
 
     def _obtain(self, key: Key) -> _Held:
         wanted = list(dict.fromkeys([key, *self._predict(key)]))
@@ -83,7 +93,7 @@ class Gatherer:
 
     def _predict(self, key: Key) -> list[Key]:
         """What followed `key` in the last pass of this kind or, as when generating, earlier in this one."""
-        if not self._world.computing:
+        if not self._world.computing or self._world.in_lockstep:
             return []
         self._trace.append(key)
         for trace, start in ((self._expected, self._cursor), (self._expected, 0), (self._trace, 0)):

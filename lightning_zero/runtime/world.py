@@ -36,6 +36,7 @@ class World:
         self.device: Device = device_for(target)
         self.before_write: list[Callable[[], None]] = []
         self.in_lockstep = False  # every rank is making the same writes, so none is announced
+        self.locksteps = 0  # how many have begun
         self.computing = False  # inside a training, validation, test or predict step
         self.making_optimizers = False  # `zeros_like(parameter)` is then state, and comes out sharded
         self.served: weakref.WeakValueDictionary[int, Served] = weakref.WeakValueDictionary()
@@ -167,6 +168,7 @@ class World:
         with self.present():
             self._next_id = max(self.meet(label, self._next_id))
             self.in_lockstep = True
+            self.locksteps += 1
             try:
                 yield
             finally:

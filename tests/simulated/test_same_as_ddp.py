@@ -69,3 +69,11 @@ def test_a_fit_through_the_triton_kernels():
     assert_same(outcome(fit(run)[0]), expected)
     assert {"partition", "gather", "adam"} <= {work.name for work in machine.log if work.kind == "kernel"}
     assert_no_race(run)
+
+
+@on_ranks(2)
+def test_an_optimizer_reads_whole_weights_after_the_ranks_gathered_different_ones():
+    run = Run(stage=1, optimizer="adafactor", habits=("routes by rank",), alone_numel=500, steps=1)
+    expected = outcome(fit(run, "cpu")[0])
+    assert_same(outcome(fit(run)[0]), expected)
+    assert_no_race(run)
