@@ -51,6 +51,7 @@ class Backward:
         self._pending: dict[Gradients, _Pending] = {}
         self._incomplete: list[Gradients] = []
         self._ready: list[Gradients] = []
+        self._kept_local: list[Tensor] = []  # at stage 1, between steps, autograd accumulates as it always does
         self._reduced: set[Gradients] = set()
         self._used = np.zeros(len(self._ledger.local), bool)
         self._world.offer([])
@@ -131,6 +132,7 @@ class Backward:
         parameter = slab.unit.parameters[index]
         self._begin()
         if self._stays_local and type(parameter.grad) is not ShardedTensor:
+            self._kept_local.append(parameter)
             return None
         if grads[0] is not None and parameter.requires_grad:
             self._add(slab, index, grads[0])
@@ -198,22 +200,22 @@ class Backward:
             if not self.accumulating:
                 self._replicas.average_gradients()
             world.mark_written()
+        changed = self._kept_local + self._publish(used.tolist())
         self.reset()
-        self._publish(used.tolist())
+        for parameter in changed:
+            for hook in tuple(vars(parameter).get(ACCUMULATION_HOOKS, {}).values()):
+                hook(parameter)
 
-    def _publish(self, used: list[Any]) -> None:
-        hooked = []
+    def _publish(self, used: list[Any]) -> list[Tensor]:
+        changed: list[Tensor] = []
         for slab in self._ledger.slabs:
             for index, parameter in enumerate(slab.unit.parameters):
                 if used[slab.first_row + index]:
                     slab.dirty.add(index)
                     if not slab.holds(index, parameter.grad):
                         slab.publish(index)
-                    if ACCUMULATION_HOOKS in vars(parameter):
-                        hooked.append(parameter)
-        for parameter in hooked:
-            for hook in tuple(vars(parameter)[ACCUMULATION_HOOKS].values()):
-                hook(parameter)
+                    changed.append(parameter)
+        return changed
 
 
 def _call(method: weakref.WeakMethod, key: int, grads: Any) -> Any:
