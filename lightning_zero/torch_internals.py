@@ -1,16 +1,23 @@
 """The private torch APIs that the engine relies on. `tests/test_torch_internals.py` checks each of them."""
 
+import inspect
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._ops import OpOverload
-from torch.utils import _foreach_utils
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils import _foreach_utils, _python_dispatch
+from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.hooks import RemovableHandle
 
 Op = OpOverload
+_Target = TypeVar("_Target")
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 make_wrapper: Any = Tensor._make_wrapper_subclass
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -65,7 +72,9 @@ def schema(op: Op) -> torch.FunctionSchema:
 
 def decomposition(op: Op) -> Callable[..., Any] | None:
     """The kernel that spells `op` in other operators. Under `inference_mode`, torch leaves that step to us."""
-    if torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
+    if torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), _COMPOSITE
+    ):
         return lambda *args, **kwargs: op._op_dk(_COMPOSITE, *args, **kwargs)
     return None
 
@@ -101,6 +110,10 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The live table behind `module.parameters(recurse=False)`."""
     return module._parameters
+
+
+def set_own_parameters(module: nn.Module, table: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = table
 
 
 def names_ignored_by_ddp(module: nn.Module) -> Iterator[str]:
@@ -142,3 +155,61 @@ def steps_like(optimizer: torch.optim.Optimizer, stock: type) -> bool:
 
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
+
+
+def restride(tensor: Tensor, shape: tuple[int, ...], stride: tuple[int, ...], offset: int) -> None:
+    """Changes the shape that a wrapper tensor reports."""
+    with torch._C._DisableTorchDispatch():
+        Tensor.as_strided_(tensor, shape, stride, offset)
+
+
+def refuse_pointers(wrapper: Tensor) -> None:
+    """Has C++ code that asks for a wrapper tensor's memory raise, and recommend a custom operator, and not crash."""
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place, as autograd counts it."""
+    return tensor._version
+
+
+_COMPILER = "torch._dynamo", "torch._functorch._aot", "torch._subclasses", "torch._inductor", "torch._guards"
+_COMPILER += ("torch._higher_order_ops", "torch.fx.experimental")
+
+
+def compiler_is_asking() -> bool:
+    """Whether `torch.compile`'s own code has called the function that calls this one."""
+    frame: Any = sys._getframe(2)
+    while frame.f_globals is vars(_python_dispatch):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").startswith(_COMPILER)
+
+
+def never_compile(target: _Target) -> _Target:
+    """`torch.compiler.disable` for a function, or for each method and property of a class, at no cost to a call."""
+    for member in vars(target).values() if isinstance(target, type) else [target]:
+        accessors = (
+            (member.fget, member.fset) if isinstance(member, property) else [getattr(member, "__func__", member)]
+        )
+        for function in filter(inspect.isfunction, accessors):
+            vars(function)["_torchdynamo_disable"] = True
+            strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+            torch._C._dynamo.eval_frame.set_code_exec_strategy(inspect.unwrap(function).__code__, strategy)
+    return target
+
+
+def graph_break(op: Op) -> Exception:
+    """Raised while tracing, it has `torch.compile` leave this call out of the graph."""
+    return UnsupportedOperatorException(op)
+
+
+def recompute_in_backward(op: Op) -> None:
+    """Has a compiled backward repeat the call of `op` that was just traced, where it would have saved the result."""
+    if mode := get_proxy_mode():
+        node = next(node for node in reversed(mode.tracer.graph.nodes) if node.target is op)
+        node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=2**31)
+
+
+def as_view_result(op: Op, args: Any, kwargs: Any, result: Any) -> Any:
+    """Has the wrapper tensors that a view operator returns share their base's storage, as the compiler expects."""
+    return _python_dispatch.return_and_correct_aliasing(op, args, kwargs, result)

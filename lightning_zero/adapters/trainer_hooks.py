@@ -16,11 +16,13 @@ from lightning_zero.adapters.common import HasSession, explain_out_of_memory, re
 from lightning_zero.engine.options import Options
 from lightning_zero.runtime.world import start_world
 from lightning_zero.session import Session
+from lightning_zero.torch_internals import never_compile
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
+@never_compile  # a compiled `training_step` may call these
 class TrainerHooks(HasSession, CheckpointHooks):
     """List it before a package's `DDPStrategy`."""
 

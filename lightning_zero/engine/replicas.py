@@ -23,7 +23,7 @@ class Replicas:
         self._buffers = [
             (internals.own_buffers(module), name)
             for prefix, module in model.named_modules()
-            for name in internals.own_buffers(module)
+            for name, _ in internals.own_buffers(module).items()
             if f"{prefix}.{name}".lstrip(".") not in ignored
         ]
 
@@ -53,7 +53,7 @@ class Replicas:
 
     def broadcast_buffers(self) -> None:
         """Collective, straight after a meeting."""
-        self._broadcast(buffer for table, name in self._buffers if (buffer := table.get(name)) is not None)
+        self._broadcast(buffer for table, name in self._buffers if (buffer := dict(table.items()).get(name)) is not None)
 
     def broadcast_parameters(self) -> None:
         """Collective, straight after a meeting."""

@@ -1,18 +1,18 @@
 """Makes every parameter that can be sharded a sharded one, wherever and whenever it was made."""
 
 import zlib
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import zip_longest
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_zero import torch_internals as internals
+from lightning_zero.engine import aliases
 from lightning_zero.errors import RanksDisagree
 from lightning_zero.runtime.world import World
 from lightning_zero.sharding.adoption import adopt, can_shard, report_device
+from lightning_zero.sharding.init_context import stop_watching
 from lightning_zero.sharding.tensor import ShardedTensor, become
 
 
@@ -29,26 +29,39 @@ def sweep(world: World, modules: Mapping[str, nn.Module], place: torch.device) -
     """Collective. Returns the sharded parameters, which now report the world's device."""
     parameters, target = named_parameters(modules), world.device.target
     ignored = {name for module in modules.values() for name in internals.names_ignored_by_ddp(module)}
+    members = list(dict.fromkeys(each for root in modules.values() for each in root.modules()))
+    for module in members:
+        stop_watching(module)
+    _refuse_spread(members)
     _refuse_unusable(parameters, ignored)
     _require_same_model(world, {name: each for name, each in parameters.items() if name not in ignored})
-    _undo_misfits(modules, parameters)
-    addresses = Counter(_address(each) for each in parameters.values() if can_shard(each))
+    buffers = [buffer for module in members for buffer in module.buffers(recurse=False)]
+    aliases.undo_misfits(list(parameters.values()), buffers)
+    # Moving to another device parts tensors that share memory, here as under DDP.
+    whole = aliases.overlapping(each for each in (*parameters.values(), *buffers) if each.device == target)
+    whole |= _keep_scripted_whole(members)
+    views = aliases.plain_attributes(members, target)
     for name, parameter in parameters.items():
         if isinstance(parameter, ShardedTensor):
             report_device(parameter, target)
-        # Two parameters over one memory would be two shards.
-        elif can_shard(parameter) and name not in ignored and addresses[_address(parameter)] <= 1:
-            grad = parameter.grad
+        elif can_shard(parameter) and name not in ignored and id(parameter) not in whole:
+            grad, values = parameter.grad, parameter.detach()
             if not adopt(world, parameter, name, place, target):
                 raise RanksDisagree(
                     f"The ranks hold the parameter {name} on different devices or in different layouts."
                 )
             parameter.grad = None if grad is None else grad.to(target)
+            aliases.redirect(views.get(values.untyped_storage().data_ptr(), ()), values, parameter)  # type: ignore[arg-type]
     return {name: each for name, each in parameters.items() if isinstance(each, ShardedTensor)}
 
 
-def _address(parameter: Tensor) -> Any:
-    return parameter.data_ptr() if parameter.numel() else id(parameter)
+def _refuse_spread(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        if len(places := set(map(str, vars(module).get("hf_device_map", {}).values()))) > 1 or "disk" in places:
+            raise RuntimeError(
+                f"This {type(module).__name__} has a `device_map` that spreads it over {', '.join(sorted(places))}, but "
+                "every rank runs the whole model. Drop `device_map`; `ZeroStrategy(offload=True)` saves the memory."
+            )
 
 
 def _refuse_unusable(parameters: Mapping[str, Tensor], ignored: set[str]) -> None:
@@ -84,17 +97,13 @@ def _require_same_model(world: World, parameters: Mapping[str, Tensor]) -> None:
             )
 
 
-def _undo_misfits(modules: Mapping[str, nn.Module], parameters: Mapping[str, Tensor]) -> None:
-    """Buffers, and parameters that are part of a shard or share one, become plain with their aliasing intact."""
-    users = defaultdict(list)
-    for parameter in parameters.values():
-        if isinstance(parameter, ShardedTensor):
-            users[parameter.source].append(parameter)
-    for source, sharing in users.items():
-        if len(sharing) > 1 or not sharing[0].covers_shard():
-            source.freeze(sharing[0].device)
-            for parameter in sharing:
-                become(parameter, parameter.borrow())
-    for module in (each for root in modules.values() for each in root.modules()):
-        buffers = internals.own_buffers(module)
-        buffers.update({name: each.whole() for name, each in buffers.items() if isinstance(each, ShardedTensor)})
+def _keep_scripted_whole(modules: Iterable[nn.Module]) -> set[int]:
+    """TorchScript holds its parameters in C++, where they cannot turn into other tensors. Returns their ids."""
+    kept = set()
+    for module in (each for each in modules if isinstance(each, torch.jit.ScriptModule)):
+        for name, parameter in module.named_parameters(recurse=False):
+            if isinstance(parameter, ShardedTensor):
+                become(parameter, parameter.whole())
+                setattr(module, name, parameter)
+            kept.add(id(parameter))
+    return kept

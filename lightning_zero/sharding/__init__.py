@@ -8,4 +8,4 @@ Vocabulary:
 - A shard's *home* is the larger buffer that holds its slice during a Trainer call. Without one it is *loose*.
 """
 
-from lightning_zero.sharding import rules  # noqa: F401  (gives the tensor its operators)
+from lightning_zero.sharding import rules, tracing  # noqa: F401  (they give the tensor its operators)

@@ -16,7 +16,7 @@ def can_shard(parameter: Tensor) -> bool:
         type(parameter) is nn.Parameter
         and not parameter.is_meta
         and parameter.layout is torch.strided
-        and (parameter.is_floating_point() or parameter.is_complex())
+        and parameter.is_floating_point()
     )
 
 

@@ -5,14 +5,29 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_zero import torch_internals as internals
 from lightning_zero.runtime.world import World
 from lightning_zero.sharding.adoption import adopt, can_shard
-from lightning_zero.sharding.tensor import ShardedTensor
-from lightning_zero.torch_internals import storage_users
+from lightning_zero.sharding.tensor import ShardedTensor, announce_plain
+
+
+class _Watched(dict[str, Any]):
+    """A module's table of parameters while some are on the meta device. `to_empty` fills it and calls no hook."""
+
+    def __setitem__(self, name: str, parameter: Any) -> None:
+        super().__setitem__(name, parameter)
+        if parameter is not None:
+            announce_plain(parameter)
+
+
+def stop_watching(module: nn.Module) -> None:
+    if isinstance(table := internals.own_parameters(module), _Watched):
+        internals.set_own_parameters(module, dict(table))
 
 
 class _Builder:
@@ -22,6 +37,8 @@ class _Builder:
         self._waiting: list[tuple[weakref.ref[Tensor], str]] = []
 
     def on_registered(self, module: nn.Module, name: str, parameter: Tensor) -> None:
+        if parameter.is_meta and type(table := internals.own_parameters(module)) is dict:
+            internals.set_own_parameters(module, _Watched(table))
         self.offer(parameter, f"{type(module).__name__}.{name}")
 
     def offer(self, parameter: Tensor, name: str = "a copy") -> None:
@@ -36,25 +53,22 @@ class _Builder:
             parameter = reference()
             if parameter is None or not can_shard(parameter):
                 continue
-            if storage_users(parameter) > 1:
+            if internals.storage_users(parameter) > 1:
                 self._waiting.append((reference, name))
             elif adopt(self._world, parameter, name, self._place):
                 self._on_growth(parameter.nbytes // self._world.size)
 
 
-_open: list[_Builder] = []
-
-
 @contextmanager
 def sharded_init(world: World, place: torch.device, on_growth: Callable[[int], None]) -> Iterator[None]:
     """Collective. Slices go to `place`, and `on_growth` hears how many bytes each adds. Patches no class."""
-    if _open:
+    if ShardedTensor.building:
         yield
         return
     builder = _Builder(world, place, on_growth)
     with ExitStack() as stack:
-        _open.append(builder)
-        stack.callback(_open.clear)
+        ShardedTensor.building = True
+        stack.callback(setattr, ShardedTensor, "building", False)
         stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(builder.on_registered))
         ShardedTensor.on_plain_parameter.append(builder.offer)
         stack.callback(ShardedTensor.on_plain_parameter.remove, builder.offer)

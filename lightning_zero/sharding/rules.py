@@ -1,7 +1,6 @@
 """Chooses how each torch operator runs on sharded tensors, and holds the rules that change no shard."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +24,7 @@ _READ_NO_VALUES = _LIKE | {
     *(aten.rand_like, aten.randn_like, aten.randint_like),
     *(aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty, aten.new_empty_strided),
 }
-_HALF = (torch.bfloat16, torch.float16)
+HALF = (torch.bfloat16, torch.float16)
 # Told of each cast that autocast makes of a parameter, and of that parameter.
 on_cast: list[Callable[[ShardedTensor, ShardedTensor], None]] = []
 
@@ -98,7 +97,7 @@ def to_copy(op: Op, args: Args, kwargs: Kwargs) -> Any:
     source, window, device = tensor._zero
     world = source.shard.world
     if (
-        dtype in _HALF
+        dtype in HALF
         and world.computing
         and not world.in_lockstep
         and window.dense
@@ -124,14 +123,19 @@ def reshapes_in_place(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return op(args[0], *(each.whole() if type(each) is ShardedTensor else each for each in args[1:]), **kwargs)
     if op.overloadpacket is aten.detach_:
         return args[0]
-    if op is aten.set_.source_Tensor and args[0].shape == args[1].shape:
-        return writes.write(aten.copy_.default, args, {})
-    if op.overloadpacket is aten.resize_ and math.prod(args[1]) == args[0].numel() and args[0].shape == tuple(args[1]):
-        return args[0]
-    raise RuntimeError(
-        f"`{op.overloadpacket.__name__}` cannot change the shape of a sharded tensor in place. Assign to `.data` "
-        "instead, or call it inside `with lightning_zero.gathered(module):`."
-    )
+    tensor, (source, _, device) = args[0], args[0]._zero
+    if op.overloadpacket is aten.resize_ and tensor.shape == tuple(args[1]):
+        return tensor
+    if op.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_):
+        raise RuntimeError(
+            f"`{op.overloadpacket.__name__}` cannot give a sharded tensor other memory. Assign to `.data` instead, or "
+            "call it inside `with lightning_zero.gathered(module):`."
+        )
+    reshaped = op(_meta(tensor), *args[1:], **kwargs)
+    window = Window.of(reshaped, reshaped.storage_offset())
+    internals.restride(tensor, *window[:3])
+    tensor._zero = source, window, device
+    return tensor
 
 
 def _rule_for(op: Op) -> Rule:

@@ -165,12 +165,14 @@ def all_ranks_have(world: World, have: bool) -> bool:
 class Source:
     """What a tensor and its views read: a shard, perhaps as another dtype, or else a frozen copy of the whole."""
 
-    __slots__ = ("__weakref__", "dtype", "frozen", "shard")
+    __slots__ = ("__weakref__", "donor", "dtype", "frozen", "handle", "shard")
 
     def __init__(self, shard: Shard, dtype: torch.dtype | None = None) -> None:
         self.shard = shard
         self.dtype = dtype or shard.dtype
         self.frozen: Tensor | None = None
+        self.donor: weakref.ref[Source] | None = None  # the source that `.data =` copied into this one
+        self.handle: Tensor | None = None  # what stands for it in compiled graphs
 
     @property
     def is_shard(self) -> bool:

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_zero import torch_internals as internals
 from lightning_zero.runtime.device import HOST, allocate
+from lightning_zero.sharding import pointers
 from lightning_zero.sharding.shard import Shard, Source
 
 
@@ -47,6 +48,12 @@ class Window(NamedTuple):
         return tensor.as_strided((tensor.numel(),), (1,))
 
 
+def extent(tensor: Tensor) -> int:
+    """How many elements of memory lie between a tensor's first and its last, both included."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
+
+
 def wrap(source: Source, window: Window, device: torch.device) -> "ShardedTensor":
     shape, stride, offset, dtype, _ = window
     tensor = internals.make_wrapper(ShardedTensor, shape, stride, offset, None, dtype, torch.strided, device)
@@ -54,6 +61,7 @@ def wrap(source: Source, window: Window, device: torch.device) -> "ShardedTensor
     return tensor
 
 
+@internals.never_compile
 class ShardedTensor(Tensor):
     """Elementwise in-place operators run on the slice, and views write through. Any other operator gathers."""
 
@@ -61,7 +69,15 @@ class ShardedTensor(Tensor):
     rules: ClassVar[dict[internals.Op, Callable[..., Any]]]
     # Told of a parameter that became plain, or of a plain copy of one, since either should be sharded when possible.
     on_plain_parameter: ClassVar[list[Callable[[Tensor], None]]] = []
+    building: ClassVar[bool] = False  # inside the Init context
     _zero: tuple[Source, Window, torch.device]
+
+    def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
+        """Libraries rebuild a parameter as `type(parameter)(values)`."""
+        return nn.Parameter(data, requires_grad)
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -103,12 +119,18 @@ class ShardedTensor(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+        data = Tensor.data.__get__(self)  # type: ignore[attr-defined]
+        internals.refuse_pointers(data)
+        return data
 
     @data.setter
     def data(self, value: Tensor) -> None:
         source, window, device = self._zero
-        if value is self or (isinstance(value, ShardedTensor) and value._zero == self._zero):
+        is_sharded = isinstance(value, ShardedTensor)
+        if value is self or (is_sharded and value._zero == self._zero):  # type: ignore[attr-defined]
+            return
+        if is_sharded and self.building and not self.shard.home:  # no engine yet minds whose shard this is
+            become(self, wrap(*value._zero))  # type: ignore[attr-defined]
             return
         alike = value.dtype is window.dtype and value.device == device and value.layout is torch.strided
         if not (alike and self.covers_shard() and window.orders_like(value)):
@@ -121,6 +143,18 @@ class ShardedTensor(Tensor):
             kept.freeze(device)
         with torch.no_grad():
             self.data.copy_(value)
+        if isinstance(value, ShardedTensor) and value.covers_shard() and isinstance(self, nn.Parameter):
+            self.source.donor = weakref.ref(value.source)
+            announce_plain(self)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        self.data = self.new_empty(0).set_(*args, **kwargs) if len(args) != 1 or kwargs else args[0]
+        return self
+
+    def resize_(self, *args: Any, **kwargs: Any) -> Tensor:
+        if (shape := self.new_empty(0, device="meta").resize_(*args, **kwargs).shape) != self.shape:
+            self.data = self.whole().requires_grad_(self.requires_grad).resize_(shape)
+        return self
 
     def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
         """Autograd would call the hook before the gradient has been reduced, so the engine calls it instead."""
@@ -137,10 +171,18 @@ class ShardedTensor(Tensor):
                 "This optimizer updates weights through raw pointers, which cannot reach a sharded tensor. "
                 "Use an optimizer that is written in torch operators, such as torch.optim.AdamW."
             )
-        if world.computing and self.shard.home:
-            return self.borrow().data_ptr()
-        self._zero_exported = self.whole()
-        return self._zero_exported.data_ptr()
+        if world.computing:
+            return pointers.held(world, self.borrow()).data_ptr()
+        return self.window.on(pointers.lasting_copy(self.source, self.device)).data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        if "_zero" not in vars(self) or internals.compiler_is_asking():
+            return super().untyped_storage()
+        return pointers.lasting_copy(self.source, self.device).untyped_storage()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        whole = self.window.on(pointers.lasting_copy(self.source, self.device))
+        return whole.requires_grad_(self.requires_grad).__dlpack__(**options)
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.whole().requires_grad_(self.requires_grad).numpy(force=force)
@@ -152,6 +194,9 @@ class ShardedTensor(Tensor):
 
     def share_memory_(self) -> "ShardedTensor":
         return self
+
+    def record_stream(self, stream: Any) -> None:
+        pass
 
     def __format__(self, specification: str) -> str:
         return format(self.item(), specification) if self.ndim == 0 else super().__format__(specification)
@@ -203,7 +248,7 @@ def become(tensor: Tensor, new: Tensor) -> Tensor:
     """Turns the object `tensor` into `new`, keeping its attributes and hooks. Returns what it was, with its `.grad`."""
     was_parameter, hooks = isinstance(tensor, nn.Parameter), internals.gradient_hooks(tensor)
     after = vars(tensor).pop(ACCUMULATION_HOOKS, None) or internals.accumulation_hooks(tensor)
-    if was_parameter and not isinstance(new, ShardedTensor):
+    if was_parameter and not isinstance(new, ShardedTensor | nn.Parameter):
         new = nn.Parameter(new, requires_grad=False)
     new.requires_grad_(tensor.requires_grad and (new.is_floating_point() or new.is_complex()))
     states = vars(tensor).pop("_zero", None), vars(new).pop("_zero", None)
@@ -217,6 +262,7 @@ def become(tensor: Tensor, new: Tensor) -> Tensor:
     if isinstance(tensor, ShardedTensor):
         if was_parameter:
             internals.mark_as_parameter(tensor)
+            internals.refuse_pointers(tensor)
         if after is not None:
             vars(tensor)[ACCUMULATION_HOOKS] = after
     elif after is not None:

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from lightning_zero.runtime.device import HOST
 from lightning_zero.runtime.world import current_world
 from lightning_zero.sharding.tensor import ShardedTensor, announce_plain, become
+from lightning_zero.torch_internals import never_compile
 
 
+@never_compile
 def full_state_dict(module: nn.Module, rank0_only: bool = False) -> dict[str, Any]:
     """`module.state_dict()` as plain CPU tensors. Call it on every rank.
 
@@ -38,6 +40,7 @@ def _copied_to_host(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
+@never_compile
 @contextmanager
 def gathered(module: nn.Module) -> Iterator[None]:
     """Inside, `module`'s parameters are plain and whole. Rank 0's edits are kept. Enter it on every rank."""
@@ -47,8 +50,23 @@ def gathered(module: nn.Module) -> Iterator[None]:
         yield
         return
     world.meet("gathered")
+    is_open = True
+
+    def refuse_backward_inside(_: Any) -> None:
+        if is_open:
+            raise RuntimeError("Gradients cannot be reduced inside `gathered`. End that block before backward.")
+
+    def opened(parameter: ShardedTensor) -> Tensor:
+        """Inside a step, gradients have to flow back to the shard."""
+        if not (world.computing and records and parameter.requires_grad):
+            return parameter.whole()
+        whole = parameter.clone().as_subclass(nn.Parameter)
+        whole.grad_fn.register_prehook(refuse_backward_inside)  # type: ignore[union-attr]
+        return whole
+
+    records = torch.is_grad_enabled()
     with torch.inference_mode(False):
-        originals: list[Any] = [become(parameter, parameter.whole()) for parameter in parameters]
+        originals: list[Any] = [become(parameter, opened(parameter)) for parameter in parameters]
     for parameter, original in zip(parameters, originals, strict=True):
         parameter.grad = original.grad
     try:
@@ -59,12 +77,15 @@ def gathered(module: nn.Module) -> Iterator[None]:
                 if _fits(parameter, original):
                     original.data.copy_(parameter)
     finally:
+        is_open = False
         for parameter, original in zip(parameters, originals, strict=True):
-            if _fits(parameter, original):
-                original.grad = parameter.grad
-                become(parameter, original)
-            else:
+            if not _fits(parameter, original):
+                become(parameter, parameter.detach())
                 announce_plain(parameter)
+                continue
+            if parameter.is_leaf:
+                original.grad = parameter.grad
+            become(parameter, original)
 
 
 def _fits(parameter: Tensor, original: ShardedTensor) -> bool:

@@ -30,7 +30,7 @@ def _written_arguments(op: Op) -> list[tuple[int, str]]:
     return [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]
 
 
-def _written(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
+def written(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
     return list(tensors_in(args[i] if i < len(args) else kwargs.get(name) for i, name in _written_arguments(op)))
 
 
@@ -63,30 +63,30 @@ def write(op: Op, args: Args, kwargs: Kwargs) -> Any:
             result = _write_whole(op, row, kwargs)
         if not elementwise.works_on_lists(op):
             return result
-    return _written(op, args, kwargs)[0] if internals.schema(op).returns else None
+    return written(op, args, kwargs)[0] if internals.schema(op).returns else None
 
 
 def _write_slices(op: Op, args: Args, kwargs: Kwargs, rows: list[Args]) -> bool:
     calls = []
     for row in rows:
-        written = _written(op, row, kwargs)
-        lead: Any = written[0]
-        if not _is_shard(lead) or any(each.ndim and not _is_shard(each) for each in written):
+        changed = written(op, row, kwargs)
+        lead: Any = changed[0]
+        if not _is_shard(lead) or any(each.ndim and not _is_shard(each) for each in changed):
             return False
         world = lead.shard.world
         # A plain operand may differ between ranks, unless they have promised otherwise.
         trusted = world.in_lockstep or world.size == 1
         if not elementwise.lines_up(lead, list(tensors_in((*row, *kwargs.values()))), cut_plain=trusted):
             return False
-        calls.append((row, lead, written))
+        calls.append((row, lead, changed))
     with world.writing("" if trusted else _label(op, args, kwargs)) as together:
-        for row, lead, written in calls if together else ():
-            elementwise.on_slices(op, row, kwargs, lead, written)
+        for row, lead, changed in calls if together else ():
+            elementwise.on_slices(op, row, kwargs, lead, changed)
     return together
 
 
 def _write_whole(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    targets: Any = [each for each in _written(op, args, kwargs) if _is_shard(each)]
+    targets: Any = [each for each in written(op, args, kwargs) if _is_shard(each)]
     overwrites = op.overloadpacket in _OVERWRITES and all(each.covers_shard() for each in targets)
     wholes: dict[Source, Tensor] = {}
     for target in targets:

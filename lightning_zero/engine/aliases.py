@@ -1,0 +1,77 @@
+"""Tensors that share memory with a parameter. A shard has one owner, so such parameters stay whole on every rank."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lightning_zero import torch_internals as internals
+from lightning_zero.sharding.shard import Source
+from lightning_zero.sharding.tensor import ShardedTensor, Window, become, extent, wrap
+
+
+def tied_by_assignment(parameters: Iterable[Tensor]) -> list[tuple[ShardedTensor, Source]]:
+    """`a.data = b.data` only copies, as it is mostly half of a swap. If it lasts, it has tied `a` to `b`'s source."""
+    sharded = [each for each in parameters if isinstance(each, ShardedTensor)]
+    owned = {each.source for each in sharded}
+    donors = ((each, each.source.donor and each.source.donor()) for each in sharded)
+    return [(each, donor) for each, donor in donors if donor is not None and donor in owned]
+
+
+def undo_misfits(parameters: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
+    """Buffers, and parameters that are part of a shard or share one, become plain with their aliasing intact."""
+    for parameter, donor in tied_by_assignment(parameters):
+        become(parameter, wrap(donor, parameter.window, parameter.device))
+    users = defaultdict(list)
+    for tensor in {id(each): each for each in (*parameters, *buffers)}.values():
+        if isinstance(tensor, ShardedTensor):
+            users[tensor.source].append(tensor)
+    for source, (first, *others) in users.items():
+        if others or not (isinstance(first, nn.Parameter) and first.covers_shard()):
+            source.freeze(first.device)
+            for tensor in (first, *others):
+                become(tensor, tensor.borrow())
+
+
+def _has_memory(tensor: object) -> bool:
+    return (
+        isinstance(tensor, Tensor)
+        and type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout is torch.strided
+        and tensor.numel() > 0
+    )
+
+
+def _addresses(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.data_ptr() + extent(tensor) * tensor.itemsize
+
+
+def overlapping(tensors: Iterable[Tensor]) -> set[int]:
+    """The ids of the plain tensors whose memory overlaps another's."""
+    found, reach, furthest = set(), 0, 0
+    for start, stop, key in sorted({(*_addresses(each), id(each)) for each in tensors if _has_memory(each)}):
+        if start < reach:
+            found |= {key, furthest}
+        if stop > reach:
+            reach, furthest = stop, key
+    return found
+
+
+def plain_attributes(modules: Iterable[nn.Module], device: torch.device) -> dict[int, list[Tensor]]:
+    """The tensors on `device` that modules hold without registering them, by the address of their storage."""
+    found = defaultdict(list)
+    for module in modules:
+        for value in vars(module).values():
+            if _has_memory(value) and value.device == device and value.is_leaf and not isinstance(value, nn.Parameter):
+                found[value.untyped_storage().data_ptr()].append(value)
+    return found
+
+
+def redirect(views: Iterable[Tensor], old: Tensor, parameter: ShardedTensor) -> None:
+    """Has the views into `old`, which were the parameter's values before it was sharded, look at the shard."""
+    for view in views:
+        if _has_memory(view) and _has_memory(old) and view.dtype is old.dtype and internals.is_dense(old):
+            (start, stop), (first, last) = _addresses(view), _addresses(old)
+            if first <= start and stop <= last:
+                become(view, wrap(parameter.source, Window.of(view, (start - first) // old.itemsize), parameter.device))

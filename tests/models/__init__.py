@@ -1,0 +1,1 @@
+"""Models behave here as they do under DDP."""
