@@ -1,7 +1,9 @@
 """Streams, events, buffers and kernels behind one interface, so that the same schedule runs on every device."""
 
 import functools
+import subprocess
 import threading
+import warnings
 from contextlib import AbstractContextManager, nullcontext, suppress
 from types import SimpleNamespace
 from typing import Any
@@ -106,6 +108,13 @@ class CudaDevice(Device):
 
     @functools.cached_property
     def kernels(self) -> Any:  # type: ignore[override]
+        import triton
+
+        try:
+            triton.runtime.driver.active.get_current_target()
+        except (RuntimeError, subprocess.CalledProcessError) as error:  # it builds its launchers with a C compiler
+            warnings.warn(f"Triton cannot start, so slower torch operations take its place. {error}", stacklevel=1)
+            return reference
         from lightning_zero_kernels.adam import adam
         from lightning_zero_kernels.gather import gather
         from lightning_zero_kernels.measure import measure
