@@ -10,7 +10,7 @@ from simulated.runs import Run, assert_no_race, fit
 from simulated.waits import all_waits, without
 
 ONE_RANK = [
-    Run(steps=2, precision="bf16-mixed", habits=("edits weights", "reads alone", "reads gradients")),
+    Run(steps=2, precision="bf16-mixed", habits=("edits weights", "reads gradients", "reads state alone")),
     Run(steps=2, habits=("backpropagates late", "edits gradients")),
     Run(stage=2, offload="optimizer", accumulate=2, habits=("edits weights", "keeps gradients", "routes by rank")),
     Run(steps=4, gpu_cache="auto", habits=("squeezes backward",)),

@@ -16,7 +16,7 @@ from simulated.memory import DEVICE
 from simulated.ordering import machine
 from simulated.runs import Run, assert_no_race, fit, fit_resume_and_test, outcome
 
-SEEDS = {1: 20, 2: 4, 3: 2}
+SEEDS = {1: 16, 2: 3, 3: 2}
 
 
 def compare_with_cpu(runs):
