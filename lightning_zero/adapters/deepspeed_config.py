@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_utilities.core.rank_zero import rank_zero_warn
 
@@ -41,16 +41,16 @@ def translate(config: Config | None = None, **flags: Any) -> dict[str, Any]:
     settings = review.of_flags(flags, with_config=config is not None)
     if config is not None:
         settings = review.of_config(config if isinstance(config, Mapping) else _read(config))
-    arguments = {"stage": review.stage(*settings[0])}
-    optimizer, parameters = (any([review.offloads(*each) for each in devices]) for devices in settings[1:])  # noqa: C419
+    stage = review.stage(*settings.stage)
+    optimizer, parameters = review.offloads(settings.optimizer), review.offloads(settings.parameters)
     # DeepSpeed offloads parameters only at stage 3.
-    offload = True if parameters and arguments["stage"] == 3 else "optimizer" if optimizer else False
+    offload = True if parameters and stage == 3 else "optimizer" if optimizer else False
     if review.problems:
         raise ValueError("ZeroStrategy cannot take these DeepSpeed settings:\n- " + "\n- ".join(review.problems))
     if review.ignored:
         rank_zero_warn(f"These DeepSpeed settings have no effect here, and are ignored: {', '.join(review.ignored)}.")
     passed = {name: value for name, value in flags.items() if name in PASSED_FLAGS}
-    return {**arguments, "offload": offload, "master_weights": True, **passed}
+    return {"stage": stage, "offload": offload, "master_weights": True, **passed}
 
 
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -80,21 +80,30 @@ def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 
 def _plain(value: Any) -> Any:
     """DeepSpeed takes numbers and switches in quotes too."""
-    try:
-        return json.loads(value.lower()) if isinstance(value, str) else value
-    except ValueError:
+    if not isinstance(value, str):
         return value
+    try:
+        return json.loads(word := value.strip().lower())
+    except ValueError:
+        return word
 
 
 def _is_off(value: Any) -> bool:
     """A setting that is "auto" is left to the Trainer."""
     if isinstance(value, Mapping):
         return not value or _is_off(value.get("enabled", True))
-    return not _plain(value) or value == "auto"
+    return not _plain(value) or _plain(value) == "auto"
 
 
 Named = tuple[str, Any]
-Settings = tuple[Named, list[Named], list[Named]]  # the stage, and the devices asked for optimizer and parameters
+
+
+class _Settings(NamedTuple):
+    """The stage, and the devices that were asked for."""
+
+    stage: Named
+    optimizer: list[Named]
+    parameters: list[Named]
 
 
 class _Review:
@@ -104,12 +113,12 @@ class _Review:
         self.problems: list[str] = []
         self.ignored: list[str] = []
 
-    def of_flags(self, flags: dict[str, Any], with_config: bool) -> Settings:
+    def of_flags(self, flags: dict[str, Any], with_config: bool) -> _Settings:
         for name, value in flags.items():
             if name not in _FLAGS:
                 self._unknown(name, _FLAGS, "an argument of DeepSpeedStrategy")
             elif name == "remote_device" and value == "nvme":
-                self.offloads(name, value)
+                self.offloads([(name, value)])
             elif name in TUNING_FLAGS or (with_config and name in CONFIG_FLAGS):
                 self.ignored.append(name)
             elif name in REFUSED_FLAGS:
@@ -118,13 +127,13 @@ class _Review:
         def devices(switch: str, device: str) -> list[Named]:
             return [(device, flags.get(device, "cpu"))] if flags.get(switch) else []
 
-        return (
+        return _Settings(
             ("stage", flags.get("stage", 2)) if flags.get(ZERO, True) else (ZERO, False),
             devices("offload_optimizer", "offload_optimizer_device"),
             devices("offload_parameters", "offload_params_device"),
         )
 
-    def of_config(self, config: Mapping[str, Any]) -> Settings:
+    def of_config(self, config: Mapping[str, Any]) -> _Settings:
         values = dict(_flattened(config))
         for key, value in values.items():
             if key in _SECTIONS:
@@ -141,7 +150,7 @@ class _Review:
             switched = [(key, "cpu") for key in switches if not _is_off(values.get(key))]
             return [(device, values.get(device, "none")), *switched]
 
-        return (_STAGE, values.get(_STAGE, 0)), devices(*_OPTIMIZER), devices(*_PARAMETERS)
+        return _Settings((_STAGE, values.get(_STAGE, 0)), devices(*_OPTIMIZER), devices(*_PARAMETERS))
 
     def stage(self, name: str, value: Any) -> Any:
         if value is not True and _plain(value) in (1, 2, 3):
@@ -152,10 +161,11 @@ class _Review:
             self.problems.append(f"{name} must be 1, 2 or 3, not {value!r}.")
         return None
 
-    def offloads(self, name: str, device: Any) -> bool:
-        if device not in ("cpu", "none"):
-            self.problems.append(f"{name}={device!r}: {_NO_NVME if device == 'nvme' else 'use cpu or none.'}")
-        return bool(device == "cpu")
+    def offloads(self, devices: list[Named]) -> bool:
+        for name, device in devices:
+            if device not in ("cpu", "none"):
+                self.problems.append(f"{name}={device!r}: {_NO_NVME if device == 'nvme' else 'use cpu or none.'}")
+        return any(device == "cpu" for _, device in devices)
 
     def _refuse_if_on(self, name: str, value: Any, rule: Refused) -> None:
         if _is_off(value) or _plain(value) == rule.harmless:
@@ -164,7 +174,8 @@ class _Review:
             fix = rule.fix.format(_plain(value))
         else:
             fix = rule.fix(dict(value) if isinstance(value, Mapping) else {"type": value})
-        self.problems.append(f"{name}: remove it; {fix}.")
+        setting = name if isinstance(value, Mapping) else f"{name}={value!r}"
+        self.problems.append(f"{setting}: remove it; {fix}.")
 
     def _unknown(self, name: str, known: Iterable[str], kind: str) -> None:
         last = name.rpartition(".")[2]
@@ -176,5 +187,5 @@ def _has_no_effect(key: str, values: Mapping[str, Any]) -> bool:
     if key == "train_batch_size":  # DeepSpeed derives accumulation from it, unless that is given
         return "gradient_accumulation_steps" in values or values[key] == values.get("train_micro_batch_size_per_gpu")
     section, _, name = key.partition(".")
-    switch = values.get(f"{section}.enabled")
+    switch = _plain(values.get(f"{section}.enabled"))
     return section in ("fp16", "bf16") and name != "enabled" and switch != "auto" and _is_off(switch)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import _weights_only_unpickler
+from torch._tensor import _rebuild_from_type_v2
 from torch._utils import _rebuild_tensor_v2, _rebuild_tensor_v3, _validate_loaded_sparse_tensors
 
 from lightning_zero.checkpoint.errors import CheckpointError
@@ -42,6 +43,10 @@ def _detached_tensor(typed: Any, offset: int, shape: Any, strides: Any, _require
     return _stored_tensor(typed, offset, shape, strides, False, *rest)
 
 
+def _without_attributes(_rebuild: Any, _kind: type, arguments: tuple[Any, ...], _attributes: Any) -> Any:
+    return _detached_tensor(*arguments)
+
+
 def _typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
@@ -63,6 +68,9 @@ class _LazyTensors:
             self.metastack[-1][-1] = _detached_tensor if self.detach else _stored_tensor
             # A tensor that goes into another call, as a parameter's or a sparse tensor's values do, is read now.
             return storage, dtype, not any(map(inspect.isfunction, outer))
+        if self.detach and user is torch.Tensor and outer[-2] is _rebuild_from_type_v2:
+            self.metastack[-2][-1] = _without_attributes
+            return storage, dtype, not any(map(inspect.isfunction, outer[:-2]))
         return _typed(storage.load().untyped_storage(), dtype)
 
 
@@ -95,10 +103,11 @@ def unpickle(
     stand_ins: Mapping[str, Any] | None = None,
     detach: bool = False,
 ) -> Any:
-    """`stand_ins` replace classes, by full name. With `detach`, tensors that required grad stay in the file too."""
+    """`stand_ins` replace classes, by full name. `detach` drops tensors' `requires_grad` and attributes."""
     unpickler = (_Restricted if weights_only else _Trusting)(io.BytesIO(data), encoding="utf-8")
     unpickler.storages, unpickler.stand_ins, unpickler.detach = storages, stand_ins or {}, detach
-    allowed = [_stored_tensor, _detached_tensor, *((each, name) for name, each in unpickler.stand_ins.items())]
+    allowed: list[Any] = [_stored_tensor, _detached_tensor, _without_attributes]
+    allowed += [(each, name) for name, each in unpickler.stand_ins.items()]
     try:
         with torch.serialization.safe_globals(allowed):
             return unpickler.load()

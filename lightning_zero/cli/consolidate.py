@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from lightning_zero.checkpoint.consolidation import write_file
 from lightning_zero.checkpoint.foreign.optimizers import NAMES
@@ -101,9 +100,17 @@ def _strip(checkpoint: dict[str, Any], prefix: str) -> None:
     if not stripped:
         roots = sorted({name.partition(".")[0] for name in weights})
         raise Refusal(f"No weight's name starts with {prefix!r}. They start with {', '.join(roots)}.")
-    if clashes := [name for name in stripped if name in weights]:
+    if clashes := [name for name in stripped if name in weights and not name.startswith(prefix)]:
         raise Refusal(f"Without {prefix!r}, {prefix}{clashes[0]} would take the name of another weight.")
-    consume_prefix_in_state_dict_if_present(weights, prefix)
+    _rename(weights, lambda name: name.removeprefix(prefix))
+    # Modules' versions are kept under their names, which lack the last dot.
+    _rename(getattr(weights, "_metadata", {}), lambda name: f"{name}.".removeprefix(prefix)[:-1])
     for optimizer in checkpoint.get("optimizer_states", []):
         if NAMES in optimizer:
             optimizer[NAMES] = [name.removeprefix(prefix) for name in optimizer[NAMES]]
+
+
+def _rename(entries: dict[str, Any], new_name: Callable[[str], str]) -> None:
+    renamed = {new_name(name): value for name, value in entries.items()}
+    entries.clear()
+    entries.update(renamed)
