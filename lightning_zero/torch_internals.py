@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._ops import OpOverload
@@ -97,9 +96,9 @@ def will_accumulate(node: torch.autograd.graph.Node) -> bool:
         return False
 
 
-def collectives_issued() -> int:
-    """How many collectives this rank has started on the default process group."""
-    return dist.group.WORLD._get_sequence_number_for_group()  # type: ignore[union-attr]
+def collectives_issued(group: Any) -> int:
+    """How many collectives this rank has started on a process group."""
+    return group._get_sequence_number_for_group()
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

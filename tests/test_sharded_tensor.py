@@ -1,9 +1,11 @@
 """Random sequences of operators give the same values on sharded tensors as on plain ones, aliasing included."""
 
 import random
+import sys
 from datetime import timedelta
 from functools import partial
 
+import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
@@ -139,4 +141,5 @@ def run_sequences(seeds):
 
 @pytest.mark.parametrize(("ranks", "seeds"), [(1, range(150)), (3, range(150, 165))])
 def test_random_sequences_of_operators_match_plain_tensors(ranks, seeds):
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
     launch(partial(run_sequences, seeds), ranks)

@@ -203,7 +203,9 @@ class TrainerHooks(HasSession, CheckpointHooks):
     def teardown(self) -> None:
         if self._session is not None:
             self._session.stop(together=self._all_finished or self.world_size == 1)
-        super().teardown()
+        # Moving a meta parameter to the CPU would raise, and hide the error that refused it.
+        if self.model is None or not any(parameter.is_meta for parameter in self.model.parameters()):
+            super().teardown()
 
 
 def _averaged_models(trainer: "Trainer") -> dict[str, nn.Module]:

@@ -1,7 +1,7 @@
 """Makes every parameter that can be sharded a sharded one, wherever and whenever it was made."""
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 
 import torch
@@ -34,7 +34,9 @@ def sweep(world: World, modules: Mapping[str, nn.Module], place: torch.device) -
         stop_watching(module)
     _refuse_spread(members)
     _refuse_unusable(parameters, ignored)
-    _require_same_model(world, {name: each for name, each in parameters.items() if name not in ignored})
+    common = {name: each for name, each in parameters.items() if name not in ignored}
+    _require_same_model(world, common)
+    _unshard_disputed(world, list(common.values()))
     buffers = [buffer for module in members for buffer in module.buffers(recurse=False)]
     aliases.undo_misfits(list(parameters.values()), buffers)
     # Moving to another device parts tensors that share memory, here as under DDP.
@@ -59,8 +61,8 @@ def _refuse_spread(modules: Iterable[nn.Module]) -> None:
     for module in modules:
         if len(places := set(map(str, vars(module).get("hf_device_map", {}).values()))) > 1 or "disk" in places:
             raise RuntimeError(
-                f"This {type(module).__name__} has a `device_map` that spreads it over {', '.join(sorted(places))}, but "
-                "every rank runs the whole model. Drop `device_map`; `ZeroStrategy(offload=True)` saves the memory."
+                f"This {type(module).__name__} has a `device_map` that spreads it over {', '.join(sorted(places))}, "
+                "but every rank runs the whole model. Drop `device_map`; `offload=True` saves the memory."
             )
 
 
@@ -81,20 +83,40 @@ def _refuse_unusable(parameters: Mapping[str, Tensor], ignored: set[str]) -> Non
 
 
 def _require_same_model(world: World, parameters: Mapping[str, Tensor]) -> None:
-    described = [
-        f"{name} {tuple(each.shape)} {each.dtype}"
-        + (f" (shard {each.shard.id})" if type(each) is ShardedTensor else "")
-        for name, each in parameters.items()
-    ]
-    if world.size == 1 or len(set(world.meet("the model check", zlib.crc32(" ".join(described).encode())))) == 1:
-        return
-    models = world.exchange(described, "the models that differ")
+    models = _if_ranks_differ(world, [f"{name} {tuple(each.shape)} {each.dtype}" for name, each in parameters.items()])
     for row in zip_longest(*models, fillvalue="nothing more"):
         if others := [rank for rank, each in enumerate(row) if each != row[0]]:
             raise RanksDisagree(
                 f"The ranks built different models: rank 0 has {row[0]} where rank {others[0]} has {row[others[0]]}. "
                 "Build the same layers, in the same order, on every rank."
             )
+
+
+def _unshard_disputed(world: World, parameters: Sequence[Tensor]) -> None:
+    """Ranks that took different ways to one model, as when one alone loads it, have sharded different things."""
+    shards = [
+        f"{each.shard.id} {each.window} {each.covers_shard()}" if type(each) is ShardedTensor else ""
+        for each in parameters
+    ]
+    if not (reports := _if_ranks_differ(world, shards)):
+        return
+    disputed = [each for each, *row in zip(parameters, *reports, strict=True) if len(set(row)) > 1]
+    # Only rank 0's values count. No rank lets go of a shard before rank 0 has read it.
+    wholes = [
+        (each, each.whole() if world.rank == 0 else torch.empty_like(each))
+        for each in disputed
+        if isinstance(each, ShardedTensor)
+    ]
+    world.meet("rank 0's weights")
+    for parameter, whole in wholes:
+        become(parameter, whole)
+
+
+def _if_ranks_differ(world: World, lines: list[str]) -> list[list[str]]:
+    """Each rank's lines, or nothing if all have the same."""
+    if world.size == 1 or len(set(world.meet("the model check", zlib.crc32("\n".join(lines).encode())))) == 1:
+        return []
+    return world.exchange(lines, "the models that differ")
 
 
 def _keep_scripted_whole(modules: Iterable[nn.Module]) -> set[int]:

@@ -1,4 +1,4 @@
-"""Memory for callers that take a weight's address. Nothing tells when they are done, so it lasts until the next write."""
+"""Memory for callers that take a weight's address. They never say when they are done, so it lasts until a write."""
 
 import weakref
 from collections import deque

@@ -287,6 +287,29 @@ def loaded_on_rank_0_alone():
 
 
 @way
+def replaced_on_rank_0_alone():
+    net = nn.Sequential(nn.Linear(7, 7), nn.Linear(7, 7), nn.Linear(7, 7))
+    if rank() == 0:
+        net[0].load_state_dict({"weight": torch.ones(7, 7), "bias": torch.ones(7)}, assign=True)
+        net[1].weight = nn.Parameter(torch.eye(7))
+    return net.append(nn.Linear(7, 7))
+
+
+@way
+def copied_on_rank_0_from_a_model_that_only_it_builds():
+    net = nn.Sequential(nn.Linear(7, 7), nn.Linear(7, 7))
+    if rank() == 0:
+        net.load_state_dict(nn.Sequential(nn.Linear(7, 7), nn.Linear(7, 7)).state_dict())
+    return net.append(nn.Linear(7, 7))
+
+
+@way
+def built_in_another_order_on_each_rank():
+    layers = [nn.Linear(7, 7), nn.Linear(7, 7), nn.Linear(7, 7)]
+    return nn.ModuleList(layers[::-1] if rank() else layers)
+
+
+@way
 def edited_on_rank_1_alone():
     layer = nn.Linear(7, 5)
     if rank() == 1:
@@ -425,7 +448,7 @@ def ranks_that_build_different_models_are_refused():
 
 @rule
 def parameters_without_values_are_refused():
-    for build, fix in ((lambda: nn.LazyLinear(5), "Run one batch"), (partial(nn.Linear, 7, 5, device="meta"), "meta")):
+    for build, fix in ((lambda: nn.LazyLinear(5), "Run one batch"), (partial(nn.Linear, 7, 5, device="meta"), "no values")):
         with pytest.raises(RuntimeError, match=fix):
             trainer(zero()).fit(Regressor(build), batches())
 

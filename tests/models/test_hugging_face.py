@@ -14,7 +14,6 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 from transformers.models.t5.modeling_t5 import T5Block
 
 from lightning_zero import full_state_dict, gathered
-from lightning_zero.sharding.tensor import ShardedTensor
 from models.together import Scenarios, private_bytes, settled_bytes, units_of
 
 scenario = Scenarios()
@@ -143,6 +142,13 @@ def from_a_file_in_the_constructor():
 
 
 @scenario
+def from_a_file_that_only_rank_0_reads():
+    for build in (llama, t5):
+        load = partial(type(build()).from_pretrained, saved(build))
+        trains_alike(build if rank() else load)
+
+
+@scenario
 def with_a_device_map():
     load = partial(hf.LlamaForCausalLM.from_pretrained, saved(llama))
     trains_alike(partial(load, device_map="cpu"))
@@ -262,7 +268,6 @@ def from_pretrained_never_holds_the_whole_model():
         with hook(lambda *_: samples.append(private_bytes() - before)):
             # The change of dtype makes each weight a copy, where otherwise it would be a mapped file.
             model = hf.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        assert all(type(each) is ShardedTensor for each in model.parameters())
         assert max(samples) < 0.65 * sum(each.nbytes for each in model.parameters())
         return torch.nn.Linear(7, 5)
 

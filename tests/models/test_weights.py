@@ -477,7 +477,7 @@ def a_write_through_a_pointer_is_not_lost_in_silence():
         def on_train_batch_end(self, *_):
             at_pointer(self.net[0].weight.data_ptr(), (29, 7)).zero_()
 
-    with pytest.raises(RuntimeError, match="raw pointer.*gathered"):
+    with pytest.raises(RuntimeError, match=r"raw pointer.*gathered"):
         fitted(Scribbling)(zero())
 
 
