@@ -20,6 +20,7 @@ from lightning_zero.checkpoint.restore import read_on_all_ranks, restore_module,
 from lightning_zero.checkpoint.saver import current_saver
 from lightning_zero.checkpoint.stored_tensor import loaded
 from lightning_zero.engine.options import Options
+from lightning_zero.engine.replicas import Replicas
 from lightning_zero.runtime.world import start_world
 from lightning_zero.session import Session
 
@@ -30,11 +31,12 @@ class _Running(nn.Module):
     def __init__(self, module: nn.Module, session: Session, number: int) -> None:
         super().__init__()
         self.module, self.syncs = module, True
+        self.replicas = Replicas(session.world, module)
         self._session, self._number = session, number
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         trains = torch.is_grad_enabled()
-        self._session.sync_buffers(again_next_time=trains and self.syncs)
+        self.replicas.sync_buffers(again_next_time=trains and self.syncs)
         with _explained(self._session), self._session.computing(f"model {self._number}, training {trains}"):
             return self.module(*args, **kwargs)
 

@@ -38,7 +38,6 @@ class Session:
         self._closed_engine: Engine | None = None
         self._known: set[int] = set()
         self._may_have_changed = False
-        self._buffers_are_due = True
         shard.prepare(world)
 
     @property
@@ -136,14 +135,6 @@ class Session:
         """Collective, before each training step and outside `optimizer.step`."""
         if any(self.world.meet("a training batch", self._has_changed())):
             self._rebuild()
-
-    def sync_buffers(self, again_next_time: bool) -> None:
-        """DDP's rule: buffers follow rank 0 at the first step after one whose gradients were averaged."""
-        if self._buffers_are_due and self.engine is not None and self.engine.replicas.has_buffers:
-            with self.world.present():
-                self.world.meet("rank 0's buffers")
-                self.engine.replicas.broadcast_buffers()
-        self._buffers_are_due = again_next_time
 
     @contextmanager
     def computing(self, kind: str | None = None) -> Iterator[None]:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_zero.adapters.checkpoints import CheckpointHooks
 from lightning_zero.adapters.common import HasSession, explain_out_of_memory, refuse_precision, summary
+from lightning_zero.engine.engine import Engine
 from lightning_zero.engine.options import Options
 from lightning_zero.runtime.world import start_world
 from lightning_zero.session import Session
@@ -71,6 +72,11 @@ class TrainerHooks(HasSession, CheckpointHooks):
         self._init_checkpoints(checkpoint_layout, async_checkpoint)
         self._all_finished = False
 
+    @property
+    def _engine(self) -> Engine:
+        assert self.session.engine is not None
+        return self.session.engine
+
     def __getstate__(self) -> dict:
         return {**super().__getstate__(), "_session": None}
 
@@ -113,23 +119,22 @@ class TrainerHooks(HasSession, CheckpointHooks):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        assert self.session.engine is not None
-        rank_zero_info(summary(self.session.engine))
+        rank_zero_info(summary(self._engine))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
         self.session.prepare_step()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        assert self.lightning_module is not None and self.session.engine is not None
-        averages = self.lightning_module.automatic_optimization and not self.session.engine.backward.accumulating
-        self.session.sync_buffers(again_next_time=averages)
+        assert self.lightning_module is not None
+        averages = self.lightning_module.automatic_optimization and not self._engine.backward.accumulating
+        self._engine.replicas.sync_buffers(again_next_time=averages)
         with self.session.computing("training"):
             return super().training_step(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._trainer.state.fn == "fit":
-            self.session.sync_buffers(again_next_time=False)
+            self._engine.replicas.sync_buffers(again_next_time=False)
         with self.session.computing("validation"):
             return super().validation_step(*args, **kwargs)
 

@@ -50,7 +50,7 @@ class Engine:
         report: Callable[[str], None],
     ) -> None:
         self.world, self.options = world, options
-        self._report = report
+        self._report, self._trains = report, bool(workload.moments)
         self._slow_now: set[str] = set()
         self._slow_streaks: Counter[str] | None = Counter()
         device = world.device
@@ -121,6 +121,8 @@ class Engine:
         self.gatherer.begin_pass(kind)
         if self._cache:
             self._cache.fill_when_due()
+            if not self._trains:
+                self._cache.count_step()
 
     def count_step(self) -> None:
         if self._cache:

@@ -14,6 +14,7 @@ from lightning_zero.sharding.tensor import ShardedTensor
 class Replicas:
     def __init__(self, world: World, model: nn.Module) -> None:
         self._world = world
+        self._buffers_are_due = True
         ignored = set(internals.names_ignored_by_ddp(model))
         self._parameters = [
             parameter
@@ -27,9 +28,13 @@ class Replicas:
             if f"{prefix}.{name}".lstrip(".") not in ignored
         ]
 
-    @property
-    def has_buffers(self) -> bool:
-        return bool(self._buffers)
+    def sync_buffers(self, again_next_time: bool) -> None:
+        """DDP's rule: buffers follow rank 0 at the first step after one whose gradients were averaged."""
+        if self._buffers_are_due and self._buffers:
+            with self._world.present():
+                self._world.meet("rank 0's buffers")
+                self.broadcast_buffers()
+        self._buffers_are_due = again_next_time
 
     def _together(self, tensors: Iterable[Tensor], collective: Callable[[Tensor], None]) -> None:
         """Runs an in-place collective once for each dtype and device."""
@@ -53,7 +58,9 @@ class Replicas:
 
     def broadcast_buffers(self) -> None:
         """Collective, straight after a meeting."""
-        self._broadcast(buffer for table, name in self._buffers if (buffer := dict(table.items()).get(name)) is not None)
+        self._broadcast(
+            buffer for table, name in self._buffers if (buffer := dict(table.items()).get(name)) is not None
+        )
 
     def broadcast_parameters(self) -> None:
         """Collective, straight after a meeting."""

@@ -8,8 +8,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+import torch.distributed as dist
 
 from lightning_zero.errors import RankLost, RanksDisagree
 from lightning_zero.runtime.messages import Link, Message, Request, Stance, describe
@@ -21,6 +23,9 @@ HEARTBEAT_SECONDS = 0.1
 PATIENCE_SECONDS = 0.25
 # An asynchronous collective can put a rank ahead of the others for a while.
 STALEMATE_SECONDS = 15.0
+# A rank that failed inside a collective has peers that cannot answer until it has gone.
+_FAREWELL_SECONDS = 2.0
+START = "the start of a Trainer call"  # a meeting that any rank may come to after an error
 _REQUESTS_PER_ROUND = 8
 _LOST_HINT = "To read weights on one rank, first call `full_state_dict(module)` on every rank."
 
@@ -44,7 +49,14 @@ class Agreement:
         self._last_round = time.monotonic()
         self._impatient = False
         self._lost = ""
-        threading.Thread(target=self._stand_in, name="zero-stand-in", daemon=True).start()
+        self._leaving = threading.Event()
+        self._default_group = dist.group.WORLD
+        self._issued_at_meeting = collectives_issued(self._default_group)
+        self._thread = threading.Thread(target=self._stand_in, name="zero-stand-in", daemon=True)
+        self._thread.start()
+
+    def _issued(self) -> int:
+        return collectives_issued(self._default_group) - self._issued_at_meeting
 
     @contextmanager
     def present(self) -> Iterator[None]:
@@ -69,9 +81,10 @@ class Agreement:
 
     def meet(self, label: str, note: Any = None) -> list[Any]:
         """Serves the others until all have come with the same label. Returns each rank's small note."""
-        self.failure = ""
         for messages in self._wait(Stance.MEETING, label, note):
             if all(message.stance is Stance.MEETING for message in messages):
+                self._issued_at_meeting += self._issued()
+                self.failure = ""
                 if any(message.label != messages[0].label for message in messages):
                     raise RanksDisagree(f"The ranks cannot go on: {describe(messages)}.")
                 break
@@ -88,17 +101,17 @@ class Agreement:
         return _is_same_write(messages)
 
     def leave(self) -> None:
-        """Serves reads until the other ranks have finished too."""
-        with suppress(RankLost), self.present():
-            while not self._lost:
-                message = Message(Stance.LEAVING, failure=self.failure, issued=collectives_issued())
-                self._round(message)
+        """Serves reads until the other ranks have finished too. After an error, it only tells them the cause."""
+        self._leaving.set()
+        self._thread.join(_FAREWELL_SECONDS if self.failure else None)
 
     def _wait(self, stance: Stance, label: str, note: Any) -> Iterator[list[Message]]:
         """Yields round after round, and raises once waiting is hopeless."""
         handling = sys.exception()
         failure = f"{type(handling).__name__}: {handling}" if handling else ""
-        issued, since = collectives_issued(), time.monotonic()
+        issued, since = self._issued(), time.monotonic()
+        # Ranks that have all caught the same error may go on together.
+        hopeless = (Stance.LEAVING,) if self.failure or label == START else (Stance.LEAVING, Stance.FAILED)
         stuck_since = None
         self._impatient = False
         while True:
@@ -108,7 +121,7 @@ class Agreement:
             now = time.monotonic()
             if any(message.stance is Stance.ASKING for message in messages):
                 since = now
-            if any(message.stance in (Stance.FAILED, Stance.LEAVING) for message in messages) and label != START:
+            if any(message.stance in hopeless for message in messages):
                 raise RankLost(f"The ranks cannot go on: {describe(messages)}. {_LOST_HINT}")
             if not any(message.stance is Stance.ABSENT and message.issued > issued for message in messages):
                 stuck_since = None
@@ -151,21 +164,19 @@ class Agreement:
         serving = False
         while not self._lost:
             if not serving:
-                time.sleep(HEARTBEAT_SECONDS)
-            due = serving or time.monotonic() - self._last_round >= HEARTBEAT_SECONDS
+                self._leaving.wait(HEARTBEAT_SECONDS)
+            leaving = self._leaving.is_set()
+            due = serving or leaving or time.monotonic() - self._last_round >= HEARTBEAT_SECONDS
             serving = False
             if due and not self._wants_turn and self._turn.acquire(blocking=False):
                 try:
-                    stance = Stance.FAILED if self.failure else Stance.ABSENT
-                    messages = self._round(Message(stance, failure=self.failure, issued=collectives_issued()))
+                    stance = Stance.LEAVING if leaving else Stance.FAILED if self.failure else Stance.ABSENT
+                    messages = self._round(Message(stance, failure=self.failure, issued=self._issued()))
                     serving = any(message.urgent for message in messages)
                 except Exception as error:  # the main thread raises it, if it needs the others again
                     self._lost = self._lost or f"Serving another rank failed ({type(error).__name__}: {error})"
                 finally:
                     self._turn.release()
-
-
-START = "the start of a Trainer call"  # the one meeting that a rank may come to after an error
 
 
 def _all_present(messages: list[Message]) -> bool:

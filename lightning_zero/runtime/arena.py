@@ -1,9 +1,12 @@
 """Host memory for model state. `pin_memory=True` would round each size up to a power of two."""
 
 import mmap
+import os
 import warnings
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import torch
@@ -45,7 +48,8 @@ class Arenas:
         pinned = self._pinning and self._pin(buffer, size)
         if pinned:  # `fork`, as in a DataLoader, would copy pinned pages at once
             arena.madvise(mmap.MADV_DONTFORK, start, size)
-        release = weakref.finalize(memory, _release, arena, start, size, self._device, pinned and buffer.data_ptr())
+        unpin = partial(self._device.unpin, buffer.data_ptr()) if pinned else None
+        release = weakref.finalize(memory, _release, arena, start, size, unpin, os.getpid())
         release.atexit = False
         return buffer
 
@@ -57,7 +61,9 @@ class Arenas:
         return self._pinning
 
 
-def _release(arena: mmap.mmap, start: int, size: int, device: Device, pinned_at: int) -> None:
-    if pinned_at:
-        device.unpin(pinned_at)
+def _release(arena: mmap.mmap, start: int, size: int, unpin: Callable[[], None] | None, owner: int) -> None:
+    if os.getpid() != owner:  # a forked child has neither the pinned pages nor CUDA
+        return
+    if unpin:
+        unpin()
     arena.madvise(mmap.MADV_DONTNEED, start, size)

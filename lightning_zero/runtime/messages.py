@@ -32,7 +32,7 @@ class Message(NamedTuple):
     requests: Sequence[Request] = ()
     urgent: bool = False
     failure: str = ""
-    issued: int = 0  # collectives started on the default group
+    issued: int = 0  # collectives started on the default group since the last meeting
 
 
 def _shortened(text: str) -> str:

@@ -51,7 +51,7 @@ class World:
         if self.size > 1:
             self._on_host = HostCollectives(self.new_host_group())
             self._agreement = Agreement(Link(self.new_host_group()), self._serve, timeout.total_seconds())
-            atexit.register(self._leave)
+            atexit.register(self.leave)
 
     def start(self, target: torch.device, timeout: timedelta) -> None:
         """Begins a Trainer call, and forgives the errors of the last one."""
@@ -181,8 +181,10 @@ class World:
             self._agreement.failure = f"{type(error).__name__}: {error}"
             self._agreement.standing = []
 
-    def _leave(self) -> None:
-        if self._agreement and self.process == os.getpid() and self.group is dist.group.WORLD:
+    def leave(self) -> None:
+        """Ends the stand-in, which must not be waiting in gloo when the interpreter shuts down."""
+        if self._agreement and self.process == os.getpid():
+            atexit.unregister(self.leave)
             if (error := getattr(sys, "last_value", None)) is not None:
                 self.fail(error)
             self._agreement.leave()
@@ -200,6 +202,8 @@ def start_world(target: torch.device, timeout: timedelta) -> World:
     """Collective."""
     global _world
     if _world is None or _world.group is not dist.group.WORLD or _world.process != os.getpid():
+        if _world is not None:
+            _world.leave()
         _world = World(target, timeout)
     _world.start(target, timeout)
     return _world

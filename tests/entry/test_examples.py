@@ -43,7 +43,10 @@ def test_lightning_cli(tmp_path):
 def test_lora(tmp_path):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    LlamaForCausalLM(LlamaConfig(256, 32, 64, 1, 2)).save_pretrained(tmp_path / "base")
+    config = LlamaConfig(
+        vocab_size=256, hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2
+    )
+    LlamaForCausalLM(config).save_pretrained(tmp_path / "base")
     assert_loss_falls(python(tmp_path, EXAMPLES / "finetune_lora.py", "--model", "base", "--steps", 21, "--out", "new"))
     base, new = (LlamaForCausalLM.from_pretrained(tmp_path / name).model for name in ("base", "new"))
     assert base.embed_tokens.weight.equal(new.embed_tokens.weight)

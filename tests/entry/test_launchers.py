@@ -90,9 +90,10 @@ def test_two_torchrun_agents_with_separate_disks(tmp_path):
     script = """
 L.seed_everything(7)
 module = Regressor()
-run = L.Trainer(strategy="zero_stage_3_offload", devices=1, num_nodes=2, callbacks=[ModelCheckpoint(".", "saved")], **QUIET)
+run = L.Trainer(strategy="zero_stage_3_offload", devices=1, num_nodes=2, enable_checkpointing=False, **QUIET)
 run.fit(module, batches())
-run.test(module, batches(), ckpt_path="best", verbose=False)
+run.save_checkpoint("saved.ckpt")
+run.test(module, batches(), ckpt_path="saved.ckpt", verbose=False)
 if run.is_global_zero:  # the other rank has reached the end of its program by now
     import time
     time.sleep(1)

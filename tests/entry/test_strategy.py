@@ -10,7 +10,7 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from ranks import on_ranks, rank
-from scenarios import Regressor, assert_same, batches, ddp, fitted, trainer, zero
+from scenarios import Regressor, assert_same, batches, ddp, fitted, mlp, sgd, trainer, zero
 from torch import nn
 
 import lightning_zero
@@ -66,9 +66,14 @@ def test_the_pytorch_lightning_namespace():
         L.Trainer(strategy=Other())
 
     class Old(pl.LightningModule):
-        configure_model, forward, loss = Regressor.configure_model, Regressor.forward, Regressor.loss
-        training_step, configure_optimizers = Regressor.training_step, Regressor.configure_optimizers
-        net, build, optimize = None, staticmethod(Regressor().build), staticmethod(Regressor().optimize)
+        def configure_model(self):
+            self.net = mlp()
+
+        def training_step(self, batch):
+            return (self.net(batch[0]) - batch[1]).square().mean()
+
+        def configure_optimizers(self):
+            return sgd(self.net)
 
     results = []
     for strategy in ("ddp", "zero_stage_3_offload"):
