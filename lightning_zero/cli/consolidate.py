@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_zero.checkpoint.consolidation import write_file
 from lightning_zero.checkpoint.foreign.optimizers import NAMES
-from lightning_zero.checkpoint.packing import Packed, pack
+from lightning_zero.checkpoint.packing import pack
 from lightning_zero.checkpoint.places import Place
 from lightning_zero.checkpoint.reader import as_checkpoint, open_checkpoint
 from lightning_zero.checkpoint.safetensors_file import write_safetensors
@@ -49,8 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
         edits = arguments.weights_only or arguments.dtype or arguments.strip_prefix
         packed = pack(_edited(source, arguments)) if edits else source.packed(not arguments.trust)
         with progress_bar(sum(each.nbytes for each in packed.storages if isinstance(each, Storage)), "Writing") as bar:
-            counted = [_Counted(each, bar.update) if isinstance(each, Storage) else each for each in packed.storages]
-            write_file(Packed(packed.pickle, counted), arguments.target)
+            packed.storages = [_Counted(s, bar.update) if isinstance(s, Storage) else s for s in packed.storages]
+            write_file(packed, arguments.target)
     print(f"Wrote {target} ({format_bytes(target.size())}).")
 
 

@@ -98,7 +98,7 @@ class DeepSpeedFolder(Source):
         others = [self._read(_model_name(rank), weights_only) for rank in range(1, saved["dp_world_size"])]
         if len(steps := sorted({each["global_steps"] for each in (saved, *others)})) > 1:
             raise ValueError(f"its ranks' files come from different steps: {steps}")
-        frozen = {}
+        frozen: dict[str, Tensor] = {}
         for name, shape in (saved.get("frozen_param_shapes") or {}).items():
             frozen |= from_chunks([each["frozen_param_fragments"][name] for each in (saved, *others)], {name: shape})
         return frozen

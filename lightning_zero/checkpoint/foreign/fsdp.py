@@ -36,7 +36,7 @@ class FsdpFolder(Source):
     def saved_at(self) -> float:
         return (self.place / _REST).modified()
 
-    def _open_parts(self, locations: dict[Any, Any]) -> dict[tuple[str, tuple[int, ...]], OpenFile]:
+    def _open_parts(self, locations: dict[Any, Any]) -> dict[tuple[str, tuple[int, ...]], FilePart]:
         """The range of a shard that holds each chunk or plain value, by its name and its corner."""
         names = sorted({each.relative_path for each in locations.values()})
         ranks = [match[1] for name in names if (match := _SHARD.fullmatch(name))]
