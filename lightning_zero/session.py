@@ -13,7 +13,7 @@ from lightning_zero.engine.engine import Engine, Workload
 from lightning_zero.engine.memory import BuildWatch
 from lightning_zero.engine.options import Offload, Options
 from lightning_zero.engine.recompute import start_recomputing, stop_recomputing
-from lightning_zero.engine.sweep import named_parameters, sweep
+from lightning_zero.engine.sweep import leaving_out_uneven, named_parameters, sweep
 from lightning_zero.optim.binding import Binding, refuse_unsupported, report_state_on, steppers
 from lightning_zero.optim.recipes import count_moments
 from lightning_zero.optim.updates import Updater
@@ -125,14 +125,17 @@ class Session:
         assert self.engine is not None
         accumulating = self.engine.backward.accumulating
         self.detach()
-        self.shard(self._modules)
-        for module in self._modules.values():
-            module.to(self.world.device.target)
-        self._attach()
+        with leaving_out_uneven(self.world, next(iter(self._modules.values()))):
+            self.shard(self._modules)
+            for module in self._modules.values():
+                module.to(self.world.device.target)
+            self._attach()
         self.engine.backward.accumulating = accumulating
 
-    def prepare_step(self) -> None:
-        """Collective, before each training step and outside `optimizer.step`."""
+    def prepare_step(self, find_modules: Callable[[], Mapping[str, nn.Module]] | None = None) -> None:
+        """Collective, before each training step and outside `optimizer.step`. `find_modules` finds later copies."""
+        if self._may_have_changed and find_modules is not None:
+            self._modules = find_modules()
         if any(self.world.meet("a training batch", self._has_changed())):
             self._rebuild()
 

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,7 @@ _Target = TypeVar("_Target")
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 make_wrapper: Any = Tensor._make_wrapper_subclass
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
@@ -116,7 +118,20 @@ def set_own_parameters(module: nn.Module, table: dict[str, Any]) -> None:
 
 
 def names_ignored_by_ddp(module: nn.Module) -> Iterator[str]:
-    yield from getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    yield from getattr(module, _IGNORED, ())
+
+
+@contextmanager
+def ignored_by_ddp(module: nn.Module, names: set[str]) -> Iterator[None]:
+    """Adds to `names_ignored_by_ddp` for a while."""
+    earlier = vars(module).get(_IGNORED)
+    vars(module)[_IGNORED] = [*names_ignored_by_ddp(module), *names]
+    try:
+        yield
+    finally:
+        del vars(module)[_IGNORED]
+        if earlier is not None:
+            vars(module)[_IGNORED] = earlier
 
 
 def filter_step_groups(optimizer: torch.optim.Optimizer, keep: Callable[[dict], dict] | None) -> None:

@@ -146,10 +146,10 @@ def test_collectives_issued_counts_those_of_the_default_group(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        before = internals.collectives_issued()
+        before = internals.collectives_issued(torch.distributed.group.WORLD)
         dist.all_reduce(torch.ones(1))
         dist.all_reduce(torch.ones(1), group=dist.new_group(backend="gloo"))
-        assert internals.collectives_issued() == before + 1
+        assert internals.collectives_issued(torch.distributed.group.WORLD) == before + 1
     finally:
         dist.destroy_process_group()
 
@@ -166,6 +166,8 @@ def test_names_ignored_by_ddp():
     module = nn.Linear(2, 2)
     assert not list(internals.names_ignored_by_ddp(module))
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ["bias"])
+    with internals.ignored_by_ddp(module, {"weight"}):
+        assert list(internals.names_ignored_by_ddp(module)) == ["bias", "weight"]
     assert list(internals.names_ignored_by_ddp(module)) == ["bias"]
 
 

@@ -105,7 +105,7 @@ class TrainerHooks(HasSession, CheckpointHooks):
         self.model.zero_grad()
         with self.session.building():
             self.precision_plugin.convert_module(self.model)
-        self.session.shard({"": self.model, **_averaged_models(trainer)})
+        self.session.shard(_model_and_copies(trainer))
         self.model_to_device()
         if fitting:
             with self.session.making_optimizers():
@@ -123,7 +123,7 @@ class TrainerHooks(HasSession, CheckpointHooks):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
-        self.session.prepare_step()
+        self.session.prepare_step(lambda: _model_and_copies(self._trainer))
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self.lightning_module is not None
@@ -213,16 +213,17 @@ class TrainerHooks(HasSession, CheckpointHooks):
             super().teardown()
 
 
-def _averaged_models(trainer: "Trainer") -> dict[str, nn.Module]:
-    """Copies of the model that callbacks such as `WeightAveraging` keep."""
-    return {
+def _model_and_copies(trainer: "Trainer") -> dict[str, nn.Module]:
+    """The model, then the copies of it or of a part of it that callbacks such as `WeightAveraging` keep."""
+    model = trainer.lightning_module
+    return {"": model} | {
         f"{type(callback).__name__}[{number}].{name}": value
         for number, callback in enumerate(trainer.callbacks)  # type: ignore[attr-defined]
         for name, value in vars(callback).items()
-        if isinstance(value, nn.Module) and _mirrors(value, trainer.lightning_module)
+        if isinstance(value, nn.Module) and any(_mirrors(value, part) for part in (model, *model.children()))
     }
 
 
 def _mirrors(copy: nn.Module, model: nn.Module) -> bool:
-    shapes = [[parameter.shape for parameter in module.parameters()] for module in (copy, model)]
-    return copy is not model and shapes[0] == shapes[1]
+    shapes = [[(each.shape, each.device) for each in module.parameters()] for module in (copy, model)]
+    return copy is not model and shapes[0] == shapes[1] != []

@@ -112,7 +112,7 @@ class Engine:
     def is_intact(self) -> bool:
         """False once a parameter has been turned into something else, as by a change of its shape."""
         return all(
-            type(parameter) is ShardedTensor and parameter.shard.home is unit.weights
+            type(parameter) is ShardedTensor and parameter.shard.home is unit.weights and parameter.covers_shard()
             for unit in self.units
             for parameter in unit.parameters
         )

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import zip_longest
 
 import torch
@@ -26,9 +27,13 @@ def named_parameters(modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
 
 
 def sweep(world: World, modules: Mapping[str, nn.Module], place: torch.device) -> dict[str, ShardedTensor]:
-    """Collective. Returns the sharded parameters, which now report the world's device."""
+    """Collective. Returns the sharded parameters, which now report the world's device.
+
+    The first module is the model. The others are copies of it, and stay whole if only some ranks have them.
+    """
     parameters, target = named_parameters(modules), world.device.target
     ignored = {name for module in modules.values() for name in internals.names_ignored_by_ddp(module)}
+    ignored |= _uneven(world, named_parameters(dict(list(modules.items())[1:])))
     members = list(dict.fromkeys(each for root in modules.values() for each in root.modules()))
     for module in members:
         stop_watching(module)
@@ -55,6 +60,17 @@ def sweep(world: World, modules: Mapping[str, nn.Module], place: torch.device) -
             parameter.grad = None if grad is None else grad.to(target)
             aliases.redirect(views.get(values.untyped_storage().data_ptr(), ()), values, parameter)  # type: ignore[arg-type]
     return {name: each for name, each in parameters.items() if isinstance(each, ShardedTensor)}
+
+
+def leaving_out_uneven(world: World, model: nn.Module) -> AbstractContextManager:
+    """Collective. What only some ranks have added to a model since training began stays theirs, as under DDP."""
+    return internals.ignored_by_ddp(model, _uneven(world, dict((*model.named_parameters(), *model.named_buffers()))))
+
+
+def _uneven(world: World, names: Iterable[str]) -> set[str]:
+    """Those of this rank's names that some rank lacks."""
+    names = list(names)
+    return set(names) - set(names).intersection(*_if_ranks_differ(world, names))
 
 
 def _refuse_spread(modules: Iterable[nn.Module]) -> None:

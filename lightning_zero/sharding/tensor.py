@@ -133,11 +133,13 @@ class ShardedTensor(Tensor):
             become(self, wrap(*value._zero))  # type: ignore[attr-defined]
             return
         alike = value.dtype is window.dtype and value.device == device and value.layout is torch.strided
-        if not (alike and self.covers_shard() and window.orders_like(value)):
+        owns = isinstance(self, nn.Parameter) or not source.is_weight
+        if not (alike and owns and self.covers_shard() and window.orders_like(value)):
             make_plain(self, value.whole() if isinstance(value, ShardedTensor) else value.detach())
             return
         # Whoever kept the old `.data` must go on seeing the old values.
         self._zero, earlier = (Source(source.shard), window, device), weakref.ref(source)
+        self.source.is_weight = source.is_weight
         del source
         if (kept := earlier()) is not None:
             kept.freeze(device)
@@ -263,6 +265,7 @@ def become(tensor: Tensor, new: Tensor) -> Tensor:
         if was_parameter:
             internals.mark_as_parameter(tensor)
             internals.refuse_pointers(tensor)
+            tensor.source.is_weight = True
         if after is not None:
             vars(tensor)[ACCUMULATION_HOOKS] = after
     elif after is not None:

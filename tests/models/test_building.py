@@ -448,7 +448,10 @@ def ranks_that_build_different_models_are_refused():
 
 @rule
 def parameters_without_values_are_refused():
-    for build, fix in ((lambda: nn.LazyLinear(5), "Run one batch"), (partial(nn.Linear, 7, 5, device="meta"), "no values")):
+    for build, fix in (
+        (lambda: nn.LazyLinear(5), "Run one batch"),
+        (partial(nn.Linear, 7, 5, device="meta"), "no values"),
+    ):
         with pytest.raises(RuntimeError, match=fix):
             trainer(zero()).fit(Regressor(build), batches())
 

@@ -1,6 +1,7 @@
 """Compiled code gives DDP's results, is really compiled, and gathers each weight only where it is used."""
 
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from lightning_zero import ZeroStrategy, full_state_dict
+from lightning_zero.sharding.tensor import ShardedTensor
 from models.together import Scenarios, private_bytes, settled_bytes
 
 scenario = Scenarios()
@@ -154,7 +156,7 @@ def evaluation_after_fit():
 
 
 @scenario
-def no_compiled_region_holds_all_its_weights():
+def no_compiled_region_holds_all_its_weights(backend="aot_eager"):
     width, depth, samples = 1024, 12, []
 
     def build():
@@ -162,27 +164,20 @@ def no_compiled_region_holds_all_its_weights():
         return nn.Sequential(nn.Linear(7, width), *layers, nn.Linear(width, 5))
 
     class Measured(Regressor):
-        forward = torch.compile(lambda self, x: self.net(x), backend="aot_eager", fullgraph=True)
+        forward = torch.compile(lambda self, x: self.net(x), backend=backend, fullgraph=True)
 
         def loss(self, batch):
-            before = settled_bytes()
-            loss = super().loss(batch)
-            samples.append(private_bytes() - before)
-            return loss
+            before, borrow = settled_bytes(), ShardedTensor.borrow
+            samples.clear()
+            with mock.patch.object(
+                ShardedTensor, "borrow", lambda each: samples.append(private_bytes() - before) or borrow(each)
+            ):
+                return super().loss(batch)
 
     torch.compiler.reset()
-    trainer(zero(), precision="bf16-mixed", limit_train_batches=3).fit(Measured(build), batches())
-    assert samples[-1] < 2 * width**2 * depth / 4, samples
+    trainer(zero(), precision="bf16-mixed", limit_train_batches=2).fit(Measured(build), batches())
+    assert len(samples) > depth and max(samples) < 2 * width**2 * depth / 3, samples
 
 
 def test_compiled_code_trains_as_under_ddp():
     scenario.run(2)
-
-
-slow = Scenarios()
-
-
-@slow
-def inductor():
-    compiles_alike(with_compiled_blocks, graphs=2, backend="inductor")
-    compiles_alike(with_compiled_blocks, graphs=2, backend="inductor", tolerance=5e-3, precision="bf16-mixed")

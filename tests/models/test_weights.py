@@ -302,6 +302,7 @@ def edited_between_steps():
     def edit(net):
         net[0].weight.data.clamp_(-0.2, 0.2)
         net[0].bias.data[::2] = 0
+        net.state_dict()["3.bias"].data = torch.zeros(19)  # changes only that entry
         net[3].weight.data = F.normalize(net[3].weight.data)
         net[5].load_state_dict({name: each * 0.9 for name, each in net[5].state_dict().items()})
 
@@ -631,6 +632,42 @@ def averaged_by_hand():
         return F.mse_loss(self(batch[0]), batch[1] + self.teacher(batch[0]))
 
     trains_alike(on_train_start=start, on_train_batch_end=follow, loss=loss)
+
+
+@scenario
+def averaged_by_a_callback_on_every_rank_or_on_one():
+    for ranks in ((0, 1), (0,)):
+
+        class Averaging(L.Callback):
+            def on_fit_start(self, trainer, module, ranks=ranks):
+                self.average = copy.deepcopy(module.net) if rank() in ranks else nn.Identity()
+
+            @torch.no_grad()
+            def on_train_batch_end(self, trainer, module, *_):
+                for slow, fast in zip(self.average.parameters(), module.parameters(), strict=False):
+                    slow.mul_(0.5).add_(fast, alpha=0.5)
+
+        def script(strategy, ranks=ranks):
+            weights = fitted(callbacks=[callback := Averaging()], limit_train_batches=3)(strategy)
+            sharded = {type(each) is ShardedTensor for each in callback.average.parameters()}
+            assert sharded <= {isinstance(strategy, ZeroStrategy) and len(ranks) == 2}
+            return weights | {name: each.clone() for name, each in callback.average.state_dict().items()}
+
+        same_as_ddp(script)
+
+
+@scenario
+def a_module_that_one_rank_adds_during_training():
+    def add(self):
+        if rank() == 1:
+            self.judge = normalised()
+
+    def script(strategy):
+        module = type("Module", (Regressor,), {"on_train_start": add})(normalised)
+        trainer(strategy, limit_train_batches=3).fit(module, batches())
+        return {name: each.clone() for name, each in module.state_dict().items()}
+
+    same_as_ddp(script)
 
 
 def test_weights_work_anywhere():
