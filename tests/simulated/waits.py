@@ -13,7 +13,8 @@ from typing import NamedTuple
 import lightning_zero
 
 _ROOT = Path(lightning_zero.__file__).parent
-_WAITING = re.compile(r"wait(_\w+)?|await_\w+|synchronize|result")
+# A plain `wait` on anything but a device is for gloo or for a thread's signal.
+_WAITING = re.compile(r"(device\.wait|\.(a?wait_\w+|synchronize|result))$")
 
 
 class Wait(NamedTuple):
@@ -30,9 +31,7 @@ def _is_wait(node):
     if not isinstance(node, ast.Call):
         return False
     callees = [node.func.body, node.func.orelse] if isinstance(node.func, ast.IfExp) else [node.func]
-    names = [getattr(callee, "attr", "") for callee in callees]
-    is_gloo_work = names == ["wait"] and not node.args
-    return not is_gloo_work and any(map(_WAITING.fullmatch, names))
+    return any(_WAITING.search(ast.unparse(callee)) for callee in callees)
 
 
 def _functions(scope, prefix=""):
