@@ -13,7 +13,7 @@ class _Launcher(ReturnsWholeWeights, _MultiProcessingLauncher):
     pass
 
 
-class ZeroStrategy(TrainerHooks, DDPStrategy):
+class ZeroStrategy(TrainerHooks, DDPStrategy):  # type: ignore[misc]  # the hooks are typed against the other package
     """`lightning_zero.ZeroStrategy`, for a `pytorch_lightning.Trainer`."""
 
     _spawning_launcher = _Launcher

@@ -28,7 +28,7 @@ def _locate(tensors: Sequence[Tensor]) -> tuple[Ledger, list[int]] | None:
             return None
         ledger = home.ledger
         rows.append(home.first_row + shard.index)
-    return ledger and (ledger, rows)
+    return None if ledger is None else (ledger, rows)
 
 
 @shortcut(aten._foreach_norm.Scalar)
@@ -79,7 +79,7 @@ def _multiply(op: Op, args: Args, kwargs: Kwargs) -> Any:
 @shortcut(aten._amp_foreach_non_finite_check_and_unscale_.default)
 def _unscale(op: Op, args: Args, kwargs: Kwargs) -> Any:
     tensors, found_inf, inverse_scale = args
-    sharded = [each for each in tensors if type(each) is ShardedTensor]
+    sharded: list[Tensor] = [each for each in tensors if type(each) is ShardedTensor]
     if not (found := _locate(sharded)):
         return NotImplemented
     found_inf.masked_fill_(found[0].any_non_finite(found[1]), 1.0)

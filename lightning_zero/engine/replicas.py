@@ -36,7 +36,7 @@ class Replicas:
                 self.broadcast_buffers()
         self._buffers_are_due = again_next_time
 
-    def _together(self, tensors: Iterable[Tensor], collective: Callable[[Tensor], None]) -> None:
+    def _together(self, tensors: Iterable[Tensor], collective: Callable[[Tensor], object]) -> None:
         """Runs an in-place collective once for each dtype and device."""
         alike = defaultdict(list)
         for tensor in tensors:

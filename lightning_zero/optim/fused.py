@@ -38,7 +38,8 @@ class FusedStep:
 
     def take(self, group: Group) -> Group:
         """Takes what it can of a group, and returns the rest for the optimizer's own code."""
-        taken, rest = [], []
+        taken: list[Tensor] = []
+        rest: list[Tensor] = []
         for parameter in group["params"]:
             (taken if self.takes(group, parameter) else rest).append(parameter)
         # With `fused=True`, a GradScaler leaves skipping and unscaling to the optimizer.
@@ -54,7 +55,7 @@ class FusedStep:
     def _plan(self, group: Group, parameters: list[Tensor]) -> None:
         names = self._recipe.moments_in(group)
         keeps_state = names or self._engine.options.master_weights
-        states = [self._optimizer.state[each] if keeps_state else {} for each in parameters]
+        states: list[State] = [self._optimizer.state[each] if keeps_state else {} for each in parameters]
         for parameter, state, step in zip(parameters, states, self._recipe.advance(group, states), strict=True):
             gradients, index = self._places[id(parameter)]
             unit = gradients.unit

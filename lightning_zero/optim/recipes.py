@@ -8,7 +8,8 @@ from torch.optim import SGD, Adam, Optimizer
 from lightning_zero.torch_internals import steps_like
 from lightning_zero_kernels.steps import AdamStep, SgdStep
 
-Group = State = dict[str, Any]
+Group = dict[str, Any]
+State = dict[str, Any]
 
 
 class Recipe(Protocol):
@@ -42,9 +43,9 @@ class AdamRecipe:
         counters = [state["step"] for state in states]
         torch._foreach_add_(counters, torch.ones((), device="cpu"), alpha=1)
         numbers = [counter.item() for counter in counters]
-        shared = (*map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])),)
-        flags = group["decoupled_weight_decay"], group["maximize"]
-        steps = {number: AdamStep(*shared, *flags, number) for number in set(numbers)}  # type: ignore[call-arg]
+        lr, beta1, beta2, eps, decay = map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"]))
+        shared = AdamStep(lr, beta1, beta2, eps, decay, group["decoupled_weight_decay"], group["maximize"], number=0)
+        steps = {number: shared._replace(number=number) for number in set(numbers)}
         return [steps[number] for number in numbers]
 
 

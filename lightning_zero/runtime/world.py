@@ -40,7 +40,7 @@ class World:
         self.computing = False  # inside a training, validation, test or predict step
         self.making_optimizers = False  # `zeros_like(parameter)` is then state, and comes out sharded
         self.served: weakref.WeakValueDictionary[int, Served] = weakref.WeakValueDictionary()
-        self.on_missing: Callable[..., None] = lambda *_: None
+        self.on_missing: Callable[..., object] = lambda *_: None
         self.ranks_on_host = 1
         self._next_id = 0
         self._timeout = timeout
