@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from lightning_zero.errors import RankLost
 T = TypeVar("T")
 # A slow disk is no failure. A dead peer ends the wait by closing its connections.
 _PATIENCE = timedelta(days=7)
+_NEVER_SENT = 1  # a tag
 
 
 def raise_first_failure(failures: Sequence[str | None], own: BaseException | None, doing: str) -> None:
@@ -50,8 +51,15 @@ class Team:
         try:
             yield self._group
         except RuntimeError as error:
-            self._lost = f"Rank {peer} died or exited while a checkpoint was being saved or loaded."
+            self._lost = f"Rank {peer}, or a rank that it waited for, died or exited during a save or load."
+            self._hang_up(self._group)
             raise RankLost(self._lost) from error
+
+    def _hang_up(self, group: ProcessGroup) -> None:
+        """Ends the waits of the ranks that talk only to this one. gloo closes a group when a receive times out."""
+        for peer in set(range(self.size)) - {self.rank}:
+            with suppress(RuntimeError):
+                group.recv([new_bytes(1)], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
 
     def _send_value(self, value: Any, peers: range | list[int]) -> None:
         data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)

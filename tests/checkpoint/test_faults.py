@@ -41,6 +41,8 @@ from torch import nn
 
 from lightning_zero.checkpoint import CheckpointError, open_checkpoint
 from lightning_zero.checkpoint.saver import current_saver
+from lightning_zero.checkpoint.team import Team
+from lightning_zero.errors import RankLost
 from lightning_zero.runtime import agreement
 
 
@@ -191,6 +193,17 @@ def test_the_other_ranks_end_when_one_dies_in_a_save(mode, dying, tmp_path):
         for process, _ in started:
             process.kill()
     assert not list(tmp_path.glob("run/*.ckpt")) and set(os.listdir("/dev/shm")) <= shared_memory
+
+
+@on_ranks(3, limit=60)
+def test_a_rank_that_lost_a_peer_releases_those_that_wait_for_it():
+    torch.distributed.init_process_group("gloo")
+    team, survivors = Team(torch.distributed.new_group()), torch.distributed.new_group([0, 1])
+    torch.distributed.barrier()
+    if rank() < 2:
+        with pytest.raises(RankLost, match="died or exited"):
+            team.share("done")
+        torch.distributed.barrier(survivors)
 
 
 @on_ranks(2)
