@@ -121,6 +121,8 @@ class Backward:
         node, slab, index = self._accumulators.get(key, (None, None, 0))
         if node is None or slab is None or grads[0] is None or torch.is_grad_enabled() or self._stays_local:
             return None
+        if self._world.device.is_on_side_stream():  # only autograd knows how to bring it to the default stream
+            return None
         if internals.gradient_hooks(slab.unit.parameters[index]) or not internals.will_accumulate(node):
             return None
         self._begin()

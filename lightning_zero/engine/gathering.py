@@ -61,11 +61,21 @@ class Gatherer:
         key = unit.number, dtype
         if self._world.in_lockstep and self._world.size > 1:
             self._align()
+        if self._device.is_on_side_stream():
+            return self._lend_to_side_stream(key)
         held = self._held.get(key)
         if held is None or held.pass_number != self._pass_number:
             self.on_progress()
             held = self._obtain(key)
         self._held.move_to_end(key)
+        return held.whole
+
+    def _lend_to_side_stream(self, key: Key) -> Tensor:
+        """The usual waits assume one compute stream."""
+        self._device.follow_default_stream()
+        held = self._obtain(key)
+        held.pass_number = -1
+        self._device.keep_for_current_stream(held.whole)
         return held.whole
 
     def _align(self) -> None:
@@ -135,8 +145,6 @@ class Gatherer:
 
     def serve(self, demand: Demand, verb: str, *arguments: Any) -> None:
         unit, dtype = self._units[arguments[0]], getattr(torch, arguments[1])
-        with profiled("wait for update"):
-            unit.await_updates()
         if not demand.mine:
             with self._world.serving(demand):
                 self._gather(unit, dtype, unit.weights.in_dtype(dtype, keep=False)).finish()

@@ -91,7 +91,6 @@ class Gradients(Slab):
     def measure(self) -> None:
         if self.measured or self.buffer is None:
             return
-        self.unit.await_event(self.unit.reduced)
         if self.unit.on_host:
             stats = allocate(self.stats.numel(), torch.float64, HOST).view_as(self.stats)
             reference.measure(self.buffer, self.layout, stats)

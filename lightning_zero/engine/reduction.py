@@ -30,8 +30,7 @@ class Reducer:
         """Collective. Without `add`, the slab's values are replaced."""
         unit, device = slab.unit, self._device
         self.drain(leave=_IN_FLIGHT - 1)
-        with profiled("wait for update"):
-            unit.await_updates()
+        unit.await_updates()
         self._prepare_buffer(slab, tensors, add, may_narrow)
         slab.ledger.totals = None
         if not unit.layout.size:

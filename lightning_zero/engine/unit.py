@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_zero.runtime.arena import Arenas
 from lightning_zero.runtime.device import HOST, Event, allocate
+from lightning_zero.runtime.profiling import profiled
 from lightning_zero.runtime.world import World
 from lightning_zero.sharding.shard import Shard
 from lightning_zero.sharding.tensor import ShardedTensor
@@ -38,9 +39,11 @@ class Unit:
         return allocate(self.layout.size, dtype, self.device.target).zero_()
 
     def await_updates(self) -> None:
-        for update in self.updates:
-            update.result()
-        self.updates = []
+        if self.updates:
+            with profiled("wait for update"):
+                for update in self.updates:
+                    update.result()
+            self.updates = []
 
     def await_event(self, event: Event) -> None:
         """Holds back whoever works on this unit's slabs: the host, or the current stream."""

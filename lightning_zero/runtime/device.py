@@ -70,6 +70,16 @@ class Device:
     def use(self, stream: Stream) -> AbstractContextManager:
         return nullcontext()
 
+    def is_on_side_stream(self) -> bool:
+        """Whether the user's code has left the default stream."""
+        return False
+
+    def follow_default_stream(self) -> None:
+        """Has the current stream wait for the default one."""
+
+    def keep_for_current_stream(self, tensor: Tensor) -> None:
+        """Keeps a freed tensor's memory from reuse until the current stream has done with it."""
+
     def record(self) -> Event:
         """Marks the work queued so far on the current stream."""
         return None
@@ -131,6 +141,15 @@ class CudaDevice(Device):
 
     def use(self, stream: Stream) -> AbstractContextManager:
         return stream
+
+    def is_on_side_stream(self) -> bool:
+        return torch.accelerator.current_stream(self.target.index).stream_id != 0
+
+    def follow_default_stream(self) -> None:
+        torch.cuda.current_stream(self.target).wait_stream(torch.cuda.default_stream(self.target))
+
+    def keep_for_current_stream(self, tensor: Tensor) -> None:
+        tensor.record_stream(torch.cuda.current_stream(self.target))
 
     def record(self) -> Event:
         return torch.cuda.current_stream(self.target).record_event()

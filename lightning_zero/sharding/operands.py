@@ -26,12 +26,13 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from tensors_in(value)
 
 
+def _replaced(replace: Callable[[Any], Any], value: Any) -> Any:
+    # A recursive closure would be a reference cycle, and keep gathered tensors until the collector runs.
+    if isinstance(value, list | tuple):
+        return [_replaced(replace, each) for each in value]
+    return replace(value) if isinstance(value, Tensor) else value
+
+
 def call_with(replace: Callable[[Any], Any], op: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """Calls `op` with each tensor replaced."""
-
-    def visit(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [visit(each) for each in value]
-        return replace(value) if isinstance(value, Tensor) else value
-
-    return op(*visit(args), **{name: visit(value) for name, value in kwargs.items()})
+    return op(*_replaced(replace, args), **{name: _replaced(replace, value) for name, value in kwargs.items()})

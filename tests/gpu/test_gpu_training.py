@@ -98,6 +98,23 @@ def test_other_optimizers_run_on_host_slices():
 
 
 @on_ranks(1)
+def test_a_forward_pass_on_the_users_own_stream():
+    class Branching(Regressor):
+        def forward(self, x):
+            main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+            x = self.net[0](x)
+            side.wait_stream(main)
+            with side:
+                x.record_stream(side)
+                x = self.net[1:-1](x)
+            main.wait_stream(side)
+            x.record_stream(main)
+            return self.net[-1](x)
+
+    compare(fit(partial(Branching, deep), precision="bf16-mixed"), tolerance=5e-3)
+
+
+@on_ranks(1)
 def test_cudnn_layers_and_buffers():
     class Sequence(Regressor):
         def forward(self, x):

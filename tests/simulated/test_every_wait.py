@@ -1,7 +1,5 @@
 """Taking any one wait out of the engine makes one of these runs race."""
 
-from contextlib import ExitStack
-
 from ranks import on_ranks
 
 from lightning_zero.runtime.world import current_world
@@ -16,12 +14,6 @@ ONE_RANK = [
     Run(steps=4, gpu_cache="auto", habits=("squeezes backward",)),
 ]
 TWO_RANKS = [Run(steps=2, gpu_cache=12_000, habits=("reads alone",))]
-# Either wait of a pair does the work of both, so they are taken out together.
-PAIRS = {"Gatherer.serve: unit.await_updates()": "Weights.in_dtype: self.unit.await_updates()"}
-REDUNDANT = {
-    # On a device, only `make_plain` leaves gradients unmeasured, and it has waited.
-    "Gradients.measure: self.unit.await_event(self.unit.reduced)",
-}
 
 
 def serves_other_ranks(wait):
@@ -40,12 +32,7 @@ def assert_each_is_needed(waits, runs):
         assert_no_race(run)
     unneeded = []
     for wait in waits:
-        if str(wait) in REDUNDANT or str(wait) in PAIRS.values():
-            continue
-        with ExitStack() as stack:
-            for each in waits:
-                if each == wait or str(each) == PAIRS.get(str(wait)):
-                    stack.enter_context(without(each))
+        with without(wait):
             if not any(map(races, runs)):
                 unneeded.append(str(wait))
     assert not unneeded, f"No run needs {unneeded}. Add one that does, or remove the wait."
