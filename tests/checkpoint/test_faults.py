@@ -175,12 +175,16 @@ def test_an_exception_on_one_rank_is_what_the_user_sees(failing):
 @pytest.mark.parametrize("dying", [0, 2])
 @pytest.mark.parametrize("mode", [MODES[0], MODES[3]], ids=name_of)
 def test_the_other_ranks_end_when_one_dies_in_a_save(mode, dying, tmp_path):
+    def die(*_):
+        with open("maps", "a") as file:
+            file.write(Path("/proc/self/maps").read_text())
+        os.kill(os.getpid(), signal.SIGKILL)
+
     def script():
         if rank() == dying:
-            os.pwrite = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            os.pwrite = die
         fit(zero(**mode), callbacks=[every_step("run")], max_epochs=99)
 
-    shared_memory = set(os.listdir("/dev/shm"))
     started = start(script, 3, folder=tmp_path)
     try:
         for index, (process, pipe) in enumerate(started):
@@ -192,7 +196,9 @@ def test_the_other_ranks_end_when_one_dies_in_a_save(mode, dying, tmp_path):
     finally:
         for process, _ in started:
             process.kill()
-    assert not list(tmp_path.glob("run/*.ckpt")) and set(os.listdir("/dev/shm")) <= shared_memory
+    assert not list(tmp_path.glob("run/*.ckpt"))
+    shared_memory = [word for word in (tmp_path / "maps").read_text().split() if word.startswith("/dev/shm/")]
+    assert not any(map(os.path.exists, shared_memory))
 
 
 @on_ranks(3, limit=60)
