@@ -15,6 +15,7 @@ from lightning_zero.adapters.checkpoints import CheckpointHooks
 from lightning_zero.adapters.common import HasSession, explain_out_of_memory, refuse_precision, summary
 from lightning_zero.engine.engine import Engine
 from lightning_zero.engine.options import Options
+from lightning_zero.runtime import progress
 from lightning_zero.runtime.world import start_world
 from lightning_zero.session import Session
 from lightning_zero.torch_internals import never_compile
@@ -88,12 +89,13 @@ class TrainerHooks(HasSession, CheckpointHooks):
     def setup_distributed(self) -> None:
         refuse_precision(self.precision_plugin)
         super().setup_distributed()
+        progress.enabled = self.is_global_zero and self._trainer.progress_bar_callback is not None
         world = start_world(self.root_device, self._timeout or default_pg_timeout)
         self._session, self._all_finished = Session(world, self.options, rank_zero_warn), False
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
-        with self.session.building():
+        with self.session.building(), progress.showing("Building the model"):
             yield
 
     def setup(self, trainer: "Trainer") -> None:

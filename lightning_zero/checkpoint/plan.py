@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_zero.checkpoint.manifest import Checked, Manifest, new_save_id
 from lightning_zero.checkpoint.storages import BLOCK, Storage, new_bytes, view_bytes
+from lightning_zero.runtime import progress
 from lightning_zero_kernels.layout import span
 
 T = TypeVar("T")
@@ -80,6 +81,7 @@ class Contents:
         if isinstance(share, Storage):
             share.fill(view_bytes(data := self.buffer(piece)), start)
             return data
+        progress.advance(piece.size)
         data = share[start : start + piece.size]
         return data if data.is_cpu else self.buffer(piece).copy_(data)
 

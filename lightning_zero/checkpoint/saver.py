@@ -23,6 +23,7 @@ from lightning_zero.checkpoint.snapshot import Snapshot, as_bytes, host_copy
 from lightning_zero.checkpoint.storages import Storage
 from lightning_zero.checkpoint.team import Attempt, Team, raise_first_failure
 from lightning_zero.errors import RankLost, RanksDisagree
+from lightning_zero.runtime import progress
 from lightning_zero.runtime.world import World, current_world
 from lightning_zero.sharding.shard import Shard
 
@@ -81,7 +82,8 @@ class Saver:
             self._enqueue(partial(self._write, packed, shards, target, layout))
             self._enqueue(partial(self._pruned.discard, path))
             if not background:
-                self.wait()
+                with progress.showing(f"Saving {path}"):
+                    self.wait()
                 self._raise_failure()
 
     def remove(self, path: PathLike) -> None:
@@ -123,7 +125,8 @@ class Saver:
         """Runs `action` on each rank for as long as it takes. If it raises on one, it raises on all."""
         self._meet(None, doing)
         try:
-            result = action()
+            with progress.showing(doing):
+                result = action()
         except Exception as error:
             failures = self.run(partial(Team.share, value=describe(error)))
             if all(failure == describe(error) for failure in failures):

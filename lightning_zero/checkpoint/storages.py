@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_zero.checkpoint.errors import CheckpointError
 from lightning_zero.checkpoint.places import OpenFile
+from lightning_zero.runtime import progress
 
 # The largest piece. It is still in the processor's cache when the checksum pass is followed by the write.
 BLOCK = 4 << 20
@@ -41,6 +42,7 @@ class Storage(ABC):
     def fill(self, buffer: memoryview, start: int) -> None:
         if self.loaded is None:
             self._fill(buffer, start)
+            progress.advance(len(buffer))
         else:
             buffer[:] = view_bytes(self.loaded)[start : start + len(buffer)]
 

@@ -6,7 +6,7 @@ import torch
 
 from lightning_zero.engine.options import format_bytes
 from lightning_zero.engine.unit import Unit
-from lightning_zero.runtime import host
+from lightning_zero.runtime import host, progress
 from lightning_zero.runtime.device import Device
 from lightning_zero.runtime.world import World
 
@@ -45,6 +45,7 @@ class BuildWatch:
         self._ranks, self._built, self._checked = world.ranks_on_host, 0, 0
 
     def __call__(self, added: int) -> None:
+        progress.advance(added)
         self._built += added
         if self._built - self._checked >= _CHECK_EVERY_BYTES:
             self._checked = self._built

@@ -2,6 +2,9 @@
 
 import ast
 import csv
+import io
+from contextlib import redirect_stderr
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -16,7 +19,7 @@ from torch import nn
 import lightning_zero
 from lightning_zero import ZeroMonitor, ZeroStrategy, full_state_dict
 from lightning_zero.engine.options import Offload
-from lightning_zero.runtime import host
+from lightning_zero.runtime import host, progress
 
 
 @pytest.mark.parametrize(
@@ -98,6 +101,24 @@ def test_the_monitor_logs_waits_and_memory_and_changes_nothing():
         rows = list(csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines()))
         assert [row["step"] for row in rows] == ["2", "4", "6"]
         assert all(float(row[f"zero/{name}"]) > 0 for row in rows for name in ("gather_wait_ms", "host_bytes"))
+
+
+@on_ranks(2)
+def test_long_builds_saves_and_loads_show_progress_only_with_the_progress_bar():
+    progress.DELAY_SECONDS = 0
+    for enabled in (True, False):
+        with redirect_stderr(io.StringIO()) as shown, mock.patch.object(progress.tqdm, "update") as update:
+            run = trainer(zero(), enable_progress_bar=enabled, limit_train_batches=1)
+            for action in (
+                partial(run.fit, Regressor(), batches()),
+                partial(run.save_checkpoint, "saved.ckpt"),
+                partial(run.test, Regressor(), batches(), ckpt_path="saved.ckpt", verbose=False),
+            ):
+                update.reset_mock()
+                action()
+                assert any(call.args and call.args[0] > 100 for call in update.mock_calls) == (enabled and rank() == 0)
+        for doing in ("Building the model", "Saving saved.ckpt", "Loading weights"):
+            assert (doing in shown.getvalue()) == (enabled and rank() == 0)
 
 
 @on_ranks(2)
