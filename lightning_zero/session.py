@@ -19,7 +19,7 @@ from lightning_zero.optim.recipes import count_moments
 from lightning_zero.optim.updates import Updater
 from lightning_zero.runtime.device import HOST
 from lightning_zero.runtime.world import World
-from lightning_zero.sharding import shard
+from lightning_zero.sharding import pointers, shard
 from lightning_zero.sharding.adoption import report_device
 from lightning_zero.sharding.init_context import sharded_init
 from lightning_zero.sharding.tensor import ShardedTensor
@@ -174,6 +174,7 @@ class Session:
 
     def _detach(self) -> None:
         self._attached.close()
+        pointers.release()
         self._bindings = []
         if self.engine is not None:
             self._closed_engine, self.engine = self.engine, None

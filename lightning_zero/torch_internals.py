@@ -187,8 +187,10 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-_COMPILER = "torch._dynamo", "torch._functorch._aot", "torch._subclasses", "torch._inductor", "torch._guards"
-_COMPILER += ("torch._higher_order_ops", "torch.fx.experimental")
+_COMPILER = (
+    *("torch._dynamo", "torch._functorch._aot", "torch._subclasses", "torch._inductor", "torch._guards"),
+    *("torch._higher_order_ops", "torch.fx.experimental"),
+)
 
 
 def compiler_is_asking() -> bool:

@@ -80,7 +80,8 @@ def test_hooks_move_between_tensors():
 
 
 def test_mark_as_parameter():
-    assert not isinstance(tensor := wrapper(), nn.Parameter)
+    tensor = wrapper()
+    assert not isinstance(tensor, nn.Parameter)
     internals.mark_as_parameter(tensor)
     assert isinstance(tensor, nn.Parameter)
 

@@ -15,7 +15,7 @@ def tied_by_assignment(parameters: Iterable[Tensor]) -> list[tuple[ShardedTensor
     """`a.data = b.data` only copies, as it is mostly half of a swap. If it lasts, it has tied `a` to `b`'s source."""
     sharded = [each for each in parameters if isinstance(each, ShardedTensor)]
     owned = {each.source for each in sharded}
-    donors = ((each, each.source.donor and each.source.donor()) for each in sharded)
+    donors = ((each, each.source.donor()) for each in sharded if each.source.donor is not None)
     return [(each, donor) for each, donor in donors if donor is not None and donor in owned]
 
 

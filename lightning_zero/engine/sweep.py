@@ -75,7 +75,7 @@ def _uneven(world: World, names: Iterable[str]) -> set[str]:
 
 def _refuse_spread(modules: Iterable[nn.Module]) -> None:
     for module in modules:
-        if len(places := set(map(str, vars(module).get("hf_device_map", {}).values()))) > 1 or "disk" in places:
+        if len(places := set(map(str, (vars(module).get("hf_device_map") or {}).values()))) > 1 or "disk" in places:
             raise RuntimeError(
                 f"This {type(module).__name__} has a `device_map` that spreads it over {', '.join(sorted(places))}, "
                 "but every rank runs the whole model. Drop `device_map`; `offload=True` saves the memory."

@@ -106,7 +106,9 @@ def to_copy(op: Op, args: Args, kwargs: Kwargs) -> Any:
         and window.dtype.is_floating_point
         and (len(kwargs) == 1 or elementwise.keeps_layout(tensor, kwargs))
     ):
-        cast = wrap(lazy_cast(source.shard, dtype, device), Window(*window[:3], dtype, True), device)
+        cast = wrap(
+            lazy_cast(source.shard, dtype, device), Window(window[0], window[1], window[2], dtype, True), device
+        )
         for callback in on_cast:
             callback(cast, tensor)
         return cast

@@ -165,7 +165,7 @@ def all_ranks_have(world: World, have: bool) -> bool:
 class Source:
     """What a tensor and its views read: a shard, perhaps as another dtype, or else a frozen copy of the whole."""
 
-    __slots__ = ("__weakref__", "donor", "dtype", "frozen", "handle", "is_weight", "shard")
+    __slots__ = ("__weakref__", "donor", "dtype", "frozen", "is_weight", "shard")
 
     def __init__(self, shard: Shard, dtype: torch.dtype | None = None) -> None:
         self.shard = shard
@@ -173,7 +173,6 @@ class Source:
         self.frozen: Tensor | None = None
         self.is_weight = False  # then only a parameter, and no view of one, may give the shard new values by `.data =`
         self.donor: weakref.ref[Source] | None = None  # the source that `.data =` copied into this one
-        self.handle: Tensor | None = None  # what stands for it in compiled graphs
 
     @property
     def is_shard(self) -> bool:

@@ -140,6 +140,7 @@ class ShardedTensor(Tensor):
         # Whoever kept the old `.data` must go on seeing the old values.
         self._zero, earlier = (Source(source.shard), window, device), weakref.ref(source)
         self.source.is_weight = source.is_weight
+        vars(self).pop(HANDLE, None)
         del source
         if (kept := earlier()) is not None:
             kept.freeze(device)
@@ -203,7 +204,7 @@ class ShardedTensor(Tensor):
     def __format__(self, specification: str) -> str:
         return format(self.item(), specification) if self.ndim == 0 else super().__format__(specification)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def _plain_copy(self, device: torch.device | None = None) -> Tensor:
@@ -234,6 +235,7 @@ class ShardedTensor(Tensor):
 
 
 ACCUMULATION_HOOKS = "_zero_accumulation_hooks"
+HANDLE = "_zero_handle"  # what stands for a tensor's source in compiled graphs
 internals.allow_foreach_clipping(ShardedTensor)
 
 
@@ -255,6 +257,8 @@ def become(tensor: Tensor, new: Tensor) -> Tensor:
     new.requires_grad_(tensor.requires_grad and (new.is_floating_point() or new.is_complex()))
     states = vars(tensor).pop("_zero", None), vars(new).pop("_zero", None)
     vars(tensor).pop("_is_param", None)
+    vars(tensor).pop(HANDLE, None)
+    vars(new).pop(HANDLE, None)
     internals.swap_contents(tensor, new)
     for each, state in zip((new, tensor), states, strict=True):
         if state is not None:

@@ -15,7 +15,7 @@ from lightning_zero.runtime.device import HOST, allocate
 from lightning_zero.sharding import rules, writes
 from lightning_zero.sharding.operands import call_with
 from lightning_zero.sharding.shard import Source
-from lightning_zero.sharding.tensor import ShardedTensor, Window, extent, wrap
+from lightning_zero.sharding.tensor import HANDLE, ShardedTensor, Window, extent, wrap
 
 _sources: "weakref.WeakValueDictionary[int, Source]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -46,26 +46,26 @@ def _(handle: Tensor, start: int, numel: int, dtype: torch.dtype, cast: torch.dt
 
 
 def _unflatten(inner: dict[str, Tensor], description: _Description, shape: Any, stride: Any) -> Tensor:
-    handle, (offset, dtype, device) = inner["_zero_handle"], description
+    handle, (offset, dtype, device) = inner[HANDLE], description
     if type(handle) is Tensor and not handle.is_meta:  # a compiled graph has returned a view of a weight
         window = Window.of(torch.empty_strided(shape, stride, dtype=dtype, device="meta"), offset)
         return wrap(_sources[int(handle)], window, device)
     # The compiler wants its stand-in to have the same class. Torch looks for the dispatcher on the object.
     tensor = internals.make_wrapper(ShardedTensor, shape, stride, offset, None, dtype, torch.strided, device)
-    vars(tensor).update(_zero_handle=handle, _zero_traced=description, __torch_dispatch__=_trace)
+    vars(tensor).update({HANDLE: handle}, _zero_traced=description, __torch_dispatch__=_trace)
     return tensor
 
 
 def _flatten(tensor: ShardedTensor) -> tuple[list[str], _Description]:
     traced = vars(tensor).get("_zero_traced")
-    return ["_zero_handle"], traced or _Description(tensor.window.offset, tensor.dtype, tensor.device)
+    return [HANDLE], traced or _Description(tensor.window.offset, tensor.dtype, tensor.device)
 
 
 def _gathered(tensor: Any, cast: torch.dtype | None = None) -> Tensor:
     if type(tensor) is not ShardedTensor:
         return tensor
     offset, dtype, device = _flatten(tensor)[1]
-    flat = _gather(vars(tensor)["_zero_handle"], offset, extent(tensor), dtype, cast or dtype, device)
+    flat = _gather(vars(tensor)[HANDLE], offset, extent(tensor), dtype, cast or dtype, device)
     internals.recompute_in_backward(torch.ops.lightning_zero.gather.default)
     return flat.as_strided(tensor.shape, tensor.stride())
 
@@ -73,7 +73,7 @@ def _gathered(tensor: Any, cast: torch.dtype | None = None) -> Tensor:
 def _view(op: internals.Op, args: Any, kwargs: Any) -> Any:
     """The empty tensor only works out shapes, and nothing of it is left in the graph."""
     base, (offset, dtype, device) = args[0], _flatten(args[0])[1]
-    empty = vars(base)["_zero_handle"].new_empty(offset + extent(base), dtype=dtype, device=device)
+    empty = vars(base)[HANDLE].new_empty(offset + extent(base), dtype=dtype, device=device)
     views = op(empty.as_strided(base.shape, base.stride(), offset), *args[1:], **kwargs)
 
     def stand_in(view: Tensor) -> Tensor:
@@ -99,14 +99,15 @@ def _trace(op: internals.Op, types: Any, args: Any = (), kwargs: Any = None) -> 
 
 
 class _Handle:
+    """Made on first use. It keeps the source alive, since backward may be the last to hold it."""
+
     def __get__(self, tensor: ShardedTensor | None, kind: type) -> Any:
         if tensor is None:
             return self
-        source = tensor.source
-        if source.handle is None:
-            _sources[number := next(_numbers)] = source
-            source.handle = allocate(1, torch.int64, HOST).fill_(number)
-        return source.handle
+        _sources[number := next(_numbers)] = tensor.source
+        handle = vars(tensor)[HANDLE] = allocate(1, torch.int64, HOST).fill_(number)
+        vars(handle)["source"] = tensor.source
+        return handle
 
 
 class _ForTheCompiler:
@@ -120,4 +121,4 @@ class _ForTheCompiler:
 
 ShardedTensor.__tensor_flatten__ = _flatten  # type: ignore[attr-defined]
 ShardedTensor.__tensor_unflatten__ = _ForTheCompiler()  # type: ignore[attr-defined]
-ShardedTensor._zero_handle = _Handle()  # type: ignore[attr-defined]
+setattr(ShardedTensor, HANDLE, _Handle())

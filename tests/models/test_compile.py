@@ -5,6 +5,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from ranks import rank
 from scenarios import Regressor, batches, mlp, same_as_ddp, trainer, zero
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -109,6 +110,16 @@ def a_function_that_is_handed_weights():
 
 
 @scenario
+def a_cast_that_only_backward_still_holds():
+    def make(**options):
+        head, module = torch.compile(lambda x, weight: F.linear(x, weight.float()), **options), Regressor()
+        module.forward = lambda x: head(module.net[:-1](x), module.net[-1].weight.bfloat16())
+        return module
+
+    compiles_alike(make, graphs=1)
+
+
+@scenario
 def views_and_casts_that_cross_a_graph_break():
     def forward(net, x):
         turned, (top, bottom), narrow = net[0].weight.t(), net[3].weight.split(10), net[5].weight.bfloat16()
@@ -141,6 +152,17 @@ def weights_edited_inside_compiled_code():
         return net(x)
 
     compiles_alike(partial(calling, forward), graphs=None)
+
+
+@scenario
+def layers_that_break_the_graph_and_ranks_that_differ():
+    def build():
+        return nn.ModuleList([nn.Linear(7, 7), nn.Embedding(9, 5, max_norm=1.0), nn.Linear(7, 5), nn.LSTM(7, 5)])
+
+    def forward(net, x):
+        return net[0](x) @ net[1](torch.arange(7)) + (net[2](x) if rank() else 0) + net[3](x)[0]
+
+    compiles_alike(partial(calling, forward, build), graphs=None)
 
 
 @scenario

@@ -182,6 +182,19 @@ def with_activation_checkpointing_and_the_default_cache():
 
 
 @scenario
+def with_compiled_blocks():
+    def build():
+        model = llama(use_cache=False)
+        for layer in model.model.layers:
+            layer.compile(backend="aot_eager", fullgraph=True)
+        return model
+
+    same_as_ddp(
+        fitted(partial(type("Silent", (Language,), {"on_train_end": lambda _: None}), build), limit_train_batches=2)
+    )
+
+
+@scenario
 def with_resized_embeddings():
     def resized(build, size):
         model = build()

@@ -469,7 +469,7 @@ def pointers_tell_tied_weights_from_others():
         assert torch.equal(torch.from_dlpack(weight.detach()), weight)
         assert np.array_equal(np.from_dlpack(weight.detach()), weight.detach().numpy())
 
-    trains_alike(on_train_batch_end=check)
+    trains_alike(on_after_backward=check, on_train_batch_end=check, arguments={"gradient_clip_val": 0.1})
 
 
 @scenario
