@@ -25,6 +25,7 @@ class Scenarios(dict):
 
 
 def _run_each(scenarios, check):
+    gc.freeze()  # or each collection would walk all of torch
     for name, scenario in scenarios.items():
         try:
             with units_of(64):
