@@ -26,9 +26,12 @@ def rank():
 def _run_rank(pickled, place, folder, environment, pipe):
     import torch
 
+    from lightning_zero.runtime import host
+
     PLACE.update(place)
     os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **environment, **{key: str(v) for key, v in place.items()}})
     os.chdir(folder)
+    host.identity = lambda: f"node{place['NODE_RANK']}"  # so that nodes use the network, not shared memory
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)

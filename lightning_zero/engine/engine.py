@@ -20,7 +20,6 @@ from lightning_zero.runtime.arena import Arenas
 from lightning_zero.runtime.world import World
 from lightning_zero.sharding import rules
 from lightning_zero.sharding.tensor import ShardedTensor
-from lightning_zero_kernels.layout import chunk_size
 
 # At stage 3, gathered weights may take as much memory as this many full fp32 units.
 HELD_UNITS = 5
@@ -62,10 +61,9 @@ class Engine:
         held = sum(local.nbytes for each in parameters.values() if (local := each.shard.read()).is_cpu)
         require_host_memory(world, self.host_bytes, held)
         arenas = Arenas(device, math.ceil(self.host_bytes / 4))
-        self.units = [
-            Unit(number, each.members, world, arenas, hosted, each.small)
-            for number, (each, hosted) in enumerate(zip(groups, on_host, strict=True))
-        ]
+        sizes = [each.layout(world.size).size * world.size * each.first.dtype.itemsize for each in groups]
+        shared = world.collectives(device.target).shared_buffers(sizes) if world.size > 1 else [None] * len(sizes)
+        self.units = [Unit(n, each, world, arenas, on_host[n], shared[n]) for n, each in enumerate(groups)]
         self.ledger = Ledger(world, self.units)
         self.replicas = Replicas(world, model)
         keep_slices = options.offload is Offload.OPTIMIZER
@@ -92,7 +90,7 @@ class Engine:
         return self.options.gpu_cache or -1 if self.options.gpu_cache != "auto" else -1
 
     def _cost(self, each: Group, workload: Workload) -> int:
-        world, first = self.world, next(iter(each.members.values()))
+        world, first = self.world, each.first
         offloads = self.options.offload is not Offload.NOTHING
         size = bytes_per_element(
             first.dtype,
@@ -102,7 +100,7 @@ class Engine:
             narrow_gradients=world.size == 1 and not workload.accumulates,
             master_weights=self.options.master_weights,
         )
-        return size * sum(chunk_size(member.numel(), world.size) for member in each.members.values())
+        return size * each.layout(world.size).size
 
     def bytes_on_device(self) -> int:
         units = [unit for unit in self.units if not unit.on_host]
@@ -154,7 +152,7 @@ class Engine:
         for unit in self.units:
             for slab in unit.slabs:
                 slab.buffer = None
-            unit.weights.rounded = None
+            unit.weights.rounded = unit.weights.shared = None
 
 
 def _kinds(model: nn.Module, parameters: Mapping[str, ShardedTensor], workload: Workload) -> dict[str, Hashable]:

@@ -93,7 +93,7 @@ class Gatherer:
                 self._held.move_to_end(each)
         if missing := [each for each in wanted if each not in self._held]:
             self._evict(sum(map(self._size, missing)), spare=len(wanted) - len(missing) + _ALWAYS_HELD)
-            self._world.ask([(self._id, "gather", number, str(dtype)[6:]) for number, dtype in missing])
+            self._world.ask([(self._id, self._verb(number), number, str(dtype)[6:]) for number, dtype in missing])
         held = self._held[key]
         with profiled("wait for gather"):
             held.finish()
@@ -116,6 +116,10 @@ class Gatherer:
             return trace[position : position + PREFETCH]
         return []
 
+    def _verb(self, number: int) -> str:
+        # In lockstep, a rank may write to its slice while another still reads it, so that one needs a copy.
+        return "gather" if self._units[number].weights.shared is None or self._world.in_lockstep else "share"
+
     def _is_in_place(self, unit: Unit, dtype: torch.dtype) -> bool:
         """With one rank, a slab that is on the device is the whole already."""
         on_device = not unit.on_host or self._device.is_host
@@ -123,7 +127,8 @@ class Gatherer:
 
     def _size(self, key: Key) -> int:
         unit, dtype = self._units[key[0]], key[1]
-        return 0 if self._is_in_place(unit, dtype) else unit.layout.size * self._world.size * dtype.itemsize
+        is_whole = self._verb(unit.number) == "share" and dtype is unit.dtype and len(unit.parameters) == 1
+        return 0 if is_whole or self._is_in_place(unit, dtype) else unit.layout.size * self._world.size * dtype.itemsize
 
     def _evict(self, needed: int, spare: int) -> None:
         if self.held_bytes + needed > self._budget:
@@ -145,28 +150,49 @@ class Gatherer:
 
     def serve(self, demand: Demand, verb: str, *arguments: Any) -> None:
         unit, dtype = self._units[arguments[0]], getattr(torch, arguments[1])
-        if not demand.mine:
+        if verb == "share":
+            held = self._share(unit, dtype, demand.mine)
+        elif demand.mine:
+            held = self._gather_for_compute(unit, dtype)
+        else:
             with self._world.serving(demand):
-                self._gather(unit, dtype, unit.weights.in_dtype(dtype, keep=False)).finish()
+                held = self._gather(unit, dtype, unit.weights.in_dtype(dtype, keep=False))
+        if not demand.mine:
+            held.finish()
             return
-        key, in_place = (unit.number, dtype), self._is_in_place(unit, dtype)
-        local = unit.weights.in_dtype(dtype, keep=in_place or (unit.on_host and not self._device.is_host))
+        held.size = self._size((unit.number, dtype))
+        self.held_bytes += held.size
+        self._held[unit.number, dtype] = held
         self._dtypes.add(dtype)
+
+    def _share(self, unit: Unit, dtype: torch.dtype, wanted: bool) -> _Held:
+        """The ranks' slices lie side by side already. It is enough to hear that all are up to date."""
+        shared = unit.weights.shared
+        assert shared is not None
+        unit.await_updates()
+        with profiled("gather"):
+            arrive = self._world.collectives(self._device.target).signal()
+        if not wanted or not self._size((unit.number, dtype)):
+            return _Held(shared, finish=arrive)
+        return self._unpacking(unit, shared, arrive, self._device.empty(len(shared), dtype))
+
+    def _gather_for_compute(self, unit: Unit, dtype: torch.dtype) -> _Held:
+        device, key = self._device, (unit.number, dtype)
+        in_place, uploads = self._is_in_place(unit, dtype), unit.on_host and not device.is_host
+        local = unit.weights.in_dtype(dtype, keep=in_place or uploads)
         if in_place:
-            self._held[key] = _Held(local.to(dtype))
-            return
+            return _Held(local.to(dtype))
         # Compute may be changing the weights, or still reading memory that this gather is about to be given.
-        computed = self._device.record()
-        with self._device.use(self._stream):
-            self._device.wait(computed)
-            if self._keep_slices and unit.on_host and not self._device.is_host:
+        computed = device.record()
+        with device.use(self._stream):
+            device.wait(computed)
+            if self._keep_slices and uploads:
                 if key not in self._uploads:
                     self._uploads[key] = self._upload(local, dtype)
                 local = self._uploads[key]
-            held = self._held[key] = self._gather(unit, dtype, local)
-            held.ready = unit.gathered = self._device.record()
-        held.size = self._size(key)
-        self.held_bytes += held.size
+            held = self._gather(unit, dtype, local)
+            held.ready = unit.gathered = device.record()
+        return held
 
     def _upload(self, local: Tensor, dtype: torch.dtype) -> Tensor:
         with profiled("copy"):
@@ -182,15 +208,20 @@ class Gatherer:
         with profiled("gather"):
             whole = device.empty(layout.size * layout.world_size, dtype)
             # A lone tensor's rank-major order is its own.
-            packed = [whole if len(layout.numels) == 1 else device.empty(len(whole), dtype)]
-            arrive = self._world.collectives(device.target).all_gather(packed[0], local)
+            packed = whole if len(layout.numels) == 1 else device.empty(len(whole), dtype)
+            held = self._unpacking(
+                unit, packed, self._world.collectives(device.target).all_gather(packed, local), whole
+            )
+            if not device.is_host:  # a device only queues the work
+                held.finish()
+        return held
 
-            def finish() -> None:
-                arrive()
-                if packed and (arrived := packed.pop()) is not whole:
-                    device.kernels.gather(arrived, layout, whole)
+    def _unpacking(self, unit: Unit, packed: Tensor, arrive: Finish, whole: Tensor) -> _Held:
+        pending = [packed]
 
-            if device.is_host:
-                return _Held(whole, finish=finish)
-            finish()
-        return _Held(whole)
+        def finish() -> None:
+            arrive()
+            if pending and (arrived := pending.pop()) is not whole:
+                self._device.kernels.gather(arrived, unit.layout, whole)
+
+        return _Held(whole, finish=finish)

@@ -5,11 +5,19 @@ from typing import NamedTuple
 
 from lightning_zero.runtime.device import Device
 from lightning_zero.sharding.tensor import ShardedTensor
+from lightning_zero_kernels.layout import Layout
 
 
 class Group(NamedTuple):
     members: dict[str, ShardedTensor]
     small: bool
+
+    @property
+    def first(self) -> ShardedTensor:
+        return next(iter(self.members.values()))
+
+    def layout(self, world_size: int) -> Layout:
+        return Layout((member.numel() for member in self.members.values()), world_size)
 
 
 def group(parameters: Mapping[str, ShardedTensor], kinds: Mapping[str, Hashable], device: Device) -> list[Group]:

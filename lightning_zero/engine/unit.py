@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_zero.engine.grouping import Group
 from lightning_zero.runtime.arena import Arenas
 from lightning_zero.runtime.device import HOST, Event, allocate
 from lightning_zero.runtime.profiling import profiled
 from lightning_zero.runtime.world import World
 from lightning_zero.sharding.shard import Shard
-from lightning_zero.sharding.tensor import ShardedTensor
-from lightning_zero_kernels.layout import Layout, span
+from lightning_zero_kernels.layout import span
 
 
 class Unit:
     def __init__(
-        self, number: int, members: dict[str, ShardedTensor], world: World, arenas: Arenas, on_host: bool, small: bool
+        self, number: int, group: Group, world: World, arenas: Arenas, on_host: bool, shared: Tensor | None
     ) -> None:
-        self.number, self.world, self.device, self.on_host, self.small = number, world, world.device, on_host, small
-        self.names, self.parameters = list(members), list(members.values())
-        self.dtype = self.parameters[0].dtype
-        self.layout = Layout((parameter.numel() for parameter in self.parameters), world.size)
+        """`shared` is memory for all ranks' weights, if they can see each other's."""
+        self.number, self.world, self.device, self.on_host = number, world, world.device, on_host
+        self.names, self.parameters = list(group.members), list(group.members.values())
+        self.dtype, self.small, self.layout = group.first.dtype, group.small, group.layout(world.size)
         self.lengths = [stop - start for start, stop in (span(n, world.size, world.rank) for n in self.layout.numels)]
         self.slabs: list[Slab] = []
         self.updates: list[Future] = []  # host threads that are changing the slabs
@@ -31,7 +31,7 @@ class Unit:
         self.reduced: Event = None  # the last transfer that wrote the gradients
         self.on_slow_read: Callable[[str], None] = lambda _: None
         self._arenas = arenas
-        self.weights = Weights(self)
+        self.weights = Weights(self, shared.view(self.dtype) if shared is not None and len(shared) else None)
 
     def zeros(self, dtype: torch.dtype) -> Tensor:
         if self.on_host:
@@ -114,8 +114,10 @@ class Weights(Slab):
 
     buffer: Tensor
 
-    def __init__(self, unit: Unit) -> None:
-        super().__init__(unit, "weight", unit.dtype)
+    def __init__(self, unit: Unit, shared: Tensor | None) -> None:
+        super().__init__(unit, "weight")
+        self.shared = shared  # rank-major
+        self.buffer = unit.zeros(unit.dtype) if shared is None else shared.view(unit.world.size, -1)[unit.world.rank]
         self.rounded: Tensor | None = None
         self.rounded_is_stale = True
         self.edits = 0  # by anything but a fused update

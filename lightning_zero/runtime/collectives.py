@@ -26,6 +26,14 @@ class Collectives:
         self.group = group
         self.rank, self.size = group.rank(), group.size()
 
+    def shared_buffers(self, sizes: Sequence[int]) -> Sequence[Tensor | None]:
+        """Zeroed bytes that all ranks see, where the transport has such. Rows written there need no all-gather."""
+        return [None] * len(sizes)
+
+    def signal(self) -> Finish:
+        """Once it is finished, this rank sees all that the others had written to shared buffers when they began it."""
+        return finished
+
     def all_gather(self, out: Tensor, local: Tensor) -> Finish:
         # `all_gather_into_tensor` is deprecated in torch 2.13, and 2.11 lacks its successor.
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

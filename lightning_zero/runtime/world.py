@@ -18,6 +18,7 @@ from lightning_zero.runtime.agreement import START, Agreement, Demand
 from lightning_zero.runtime.collectives import Collectives, HostCollectives, StagedCollectives
 from lightning_zero.runtime.device import HOST, Device, Event, Stream, allocate, device_for
 from lightning_zero.runtime.messages import Link, Request
+from lightning_zero.runtime.shared_memory import SharedCollectives
 
 _EVERYONE = Demand(mine=True, unanimous=True, all_present=True)
 
@@ -65,6 +66,8 @@ class World:
         self._agreement.standing = []
         identities = self.exchange(host.identity(), START)
         self.ranks_on_host = identities.count(identities[self.rank])
+        if self.device.is_host and self.ranks_on_host == self.size and type(self._on_host) is HostCollectives:
+            self._on_host = SharedCollectives.try_upgrade(self._on_host, self.exchange)
         if not self.device.is_host and not self._on_device:
             # Gradients have a communicator to themselves, so that a gather never queues behind them.
             for purpose in ("weights", "gradients"):

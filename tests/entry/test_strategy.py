@@ -121,7 +121,7 @@ def test_long_builds_saves_and_loads_show_progress_only_with_the_progress_bar():
             assert (doing in shown.getvalue()) == (enabled and rank() == 0)
 
 
-@on_ranks(2)
+@on_ranks(2, nodes=2)
 def test_the_profiler_shows_named_ranges():
     with torch.profiler.profile() as profile:
         fitted(limit_train_batches=2)(zero())
@@ -175,7 +175,7 @@ def test_imports_run_one_way_and_only_adapters_import_lightning():
     for level, layer in enumerate(LAYERS):
         files = [*package.glob(f"{layer}.py"), *package.glob(f"{layer}/**/*.py")]
         assert files
-        for file, node in ((file, node) for file in files for node in ast.walk(ast.parse(file.read_text()))):
+        for file, node in ((each, node) for each in files for node in ast.walk(ast.parse(each.read_text()))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 for top, below, *_ in (f"{prefix}{alias.name}.".split(".") for alias in node.names):

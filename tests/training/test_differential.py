@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_zero import ZeroStrategy, full_state_dict
 
-SEEDS = int(os.environ.get("ZERO_SEEDS", 36))
+SEEDS = int(os.environ.get("ZERO_SEEDS", 35))
 # A large eps keeps the adaptive ones from turning a rounding error in a tiny gradient into a whole step.
 OPTIMIZERS = [
     partial(optim.SGD, lr=0.05),
@@ -114,7 +114,11 @@ def compare(seed):
         raise
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+PLACEMENTS = [(1, 1), (2, 1), (2, 2), (3, 1), (3, 3)]  # ranks and nodes
+
+
+@pytest.mark.parametrize("placement", range(len(PLACEMENTS)))
 @pytest.mark.parametrize("start", range(0, SEEDS, 100))
-def test_drawn_runs_match_ddp(ranks, start):
-    launch(lambda: [compare(seed) for seed in range(start, min(start + 100, SEEDS)) if seed % 3 + 1 == ranks], ranks)
+def test_drawn_runs_match_ddp(placement, start):
+    seeds = range(start + placement, min(start + 100, SEEDS), len(PLACEMENTS))
+    launch(lambda: [compare(seed) for seed in seeds], *PLACEMENTS[placement], limit=600)

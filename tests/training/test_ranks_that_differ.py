@@ -36,8 +36,8 @@ class Routed(Regressor):
         assert self.net[11].weight.grad is None, "no rank used it"
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
-def test_experts_orders_and_unequal_batch_counts(stage):
+@pytest.mark.parametrize(("stage", "nodes"), [(1, 1), (2, 3), (3, 1), (3, 3)])
+def test_experts_orders_and_unequal_batch_counts(stage, nodes):
     def evaluated(strategy):
         module, run = Routed(layers, adamw), trainer(strategy, accumulate_grad_batches=2, gradient_clip_val=0.3)
         run.fit(module, batches(), batches())
@@ -48,7 +48,7 @@ def test_experts_orders_and_unequal_batch_counts(stage):
         use_small_units(60)
         check_all({"routed": evaluated}, stage=stage)
 
-    launch(body, 3)
+    launch(body, 3, nodes)
 
 
 @on_ranks(2)

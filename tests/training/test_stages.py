@@ -16,7 +16,7 @@ from lightning_zero.engine.reduction import Reducer
 SETTINGS = [(1, False), (2, False), (2, "optimizer"), (3, False), (3, "optimizer"), (3, True)]
 
 
-@pytest.mark.parametrize(("ranks", "nodes"), [(1, 1), (2, 2), (3, 1)])
+@pytest.mark.parametrize(("ranks", "nodes"), [(1, 1), (2, 1), (3, 3)])
 def test_stages_with_clipping_and_a_short_accumulation_window(ranks, nodes):
     def body():
         use_small_units()
@@ -85,7 +85,7 @@ def stack():
     return nn.Sequential(nn.Linear(7, 24), *(nn.Linear(24, 24) for _ in range(12)), nn.Linear(24, 5))
 
 
-@on_ranks(2)
+@on_ranks(2, nodes=2)
 def test_each_stage_communicates_no_more_than_it_must():
     use_small_units(600)
     calls, gather, reduce = Counter(), Gatherer._gather, Reducer.reduce
@@ -101,7 +101,7 @@ def test_each_stage_communicates_no_more_than_it_must():
         assert {count for (kind, _), count in calls.items() if kind == "reduce"} == {reductions}, (stage, calls)
 
 
-@on_ranks(2)
+@on_ranks(2, nodes=2)
 def test_gathers_are_prefetched_and_reductions_start_during_backward():
     use_small_units(600)
     seen = []
