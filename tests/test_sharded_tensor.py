@@ -139,7 +139,7 @@ def run_sequences(seeds):
         run_sequence(world, seed)
 
 
-@pytest.mark.parametrize(("ranks", "seeds"), [(1, range(150)), (3, range(150, 165))])
+@pytest.mark.parametrize(("ranks", "seeds"), [(1, [*range(150), 629, 1402]), (3, range(150, 165))])
 def test_random_sequences_of_operators_match_plain_tensors(ranks, seeds):
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     launch(partial(run_sequences, seeds), ranks)

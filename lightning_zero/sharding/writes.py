@@ -73,6 +73,8 @@ def _write_slices(op: Op, args: Args, kwargs: Kwargs, rows: list[Args]) -> bool:
         lead: Any = changed[0]
         if not _is_shard(lead) or any(each.ndim and not _is_shard(each) for each in changed):
             return False
+        if "out" in kwargs and not lead.ndim:  # scalar operands would resize the slice
+            return False
         world = lead.shard.world
         # A plain operand may differ between ranks, unless they have promised otherwise.
         trusted = world.in_lockstep or world.size == 1
