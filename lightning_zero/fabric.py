@@ -23,6 +23,7 @@ from lightning_zero.engine.options import Options
 from lightning_zero.engine.replicas import Replicas
 from lightning_zero.runtime.world import start_world
 from lightning_zero.session import Session
+from lightning_zero.torch_internals import never_compile
 
 
 class _Running(nn.Module):
@@ -136,6 +137,7 @@ class ZeroStrategy(HasSession, DDPStrategy, _Sharded):
         session.shard({"": nn.ModuleList(each.module for each in self._running)})
         session.start(self._optimizers, autocast=self.precision.precision.endswith("mixed"), accumulates=True)
 
+    @never_compile
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         session = self.session
         if session.engine is None:

@@ -36,7 +36,8 @@ class Backward:
         self.on_begin: Callable[[], None] = lambda: None
         self._world, self._ledger, self._replicas = world, ledger, replicas
         self._reduces_every_pass = reduces_every_pass
-        self._reducer = Reducer(world)
+        trained = (each for slab in ledger.slabs for each in slab.unit.parameters if each.requires_grad)
+        self._reducer = Reducer(world, sum(each.nbytes for each in trained))
         self._id = world.register(self)
         self._accumulators: dict[int, tuple[Node, Gradients, int]] = {}
         self._handles: list[Any] = []

@@ -16,6 +16,7 @@ from lightning_zero.engine.memory import AutoCache, bytes_per_element, fitting, 
 from lightning_zero.engine.options import Offload, Options
 from lightning_zero.engine.replicas import Replicas
 from lightning_zero.engine.unit import Unit
+from lightning_zero.runtime import host
 from lightning_zero.runtime.arena import Arenas
 from lightning_zero.runtime.world import World
 from lightning_zero.sharding import rules
@@ -64,6 +65,7 @@ class Engine:
         sizes = [each.layout(world.size).size * world.size * each.first.dtype.itemsize for each in groups]
         shared = world.collectives(device.target).shared_buffers(sizes) if world.size > 1 else [None] * len(sizes)
         self.units = [Unit(n, each, world, arenas, on_host[n], shared[n]) for n, each in enumerate(groups)]
+        host.return_freed_memory()
         self.ledger = Ledger(world, self.units)
         self.replicas = Replicas(world, model)
         keep_slices = options.offload is Offload.OPTIMIZER

@@ -10,7 +10,7 @@ from lightning_zero.runtime import host, progress
 from lightning_zero.runtime.device import Device
 from lightning_zero.runtime.world import World
 
-_CHECK_EVERY_BYTES = 2**26
+_CHECK_EVERY_BYTES = 2**24
 _ADVICE = "Use more hosts, keep part of the model on the GPU with gpu_cache, or train fewer parameters."
 
 
@@ -49,6 +49,7 @@ class BuildWatch:
         self._built += added
         if self._built - self._checked >= _CHECK_EVERY_BYTES:
             self._checked = self._built
+            host.return_freed_memory()
             if host.available_memory() < 4 * max(added, _CHECK_EVERY_BYTES) * self._ranks:
                 built = self._built * self._ranks
                 raise MemoryError(

@@ -8,11 +8,16 @@ import torch
 from torch import Tensor
 
 from lightning_zero.engine.gradients import Gradients
+from lightning_zero.runtime import host
 from lightning_zero.runtime.collectives import Finish
 from lightning_zero.runtime.profiling import profiled
 from lightning_zero.runtime.world import World
 
 _IN_FLIGHT = 2
+# On a CPU, freed gradients leave holes in the heap that others of their size do not fit. Trimming the holes took
+# the benchmark's wide shape from 12.6 to 10.5 bytes a parameter, for a fifth more time in page faults.
+_TRIM_EVERY_BYTES = 2**27
+_MAPPED_BYTES = 2**25  # glibc gives larger blocks back by itself
 
 
 class _Reduction(NamedTuple):
@@ -21,7 +26,9 @@ class _Reduction(NamedTuple):
 
 
 class Reducer:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, gradient_bytes: int) -> None:
+        self._trims = world.device.is_host and gradient_bytes > 2 * _TRIM_EVERY_BYTES
+        self._untrimmed = 0
         self._world, self._device = world, world.device
         self._stream = self._device.new_stream()
         self._running: deque[_Reduction] = deque()
@@ -44,6 +51,11 @@ class Reducer:
                 done = unit.reduced = device.record()
                 finish = lambda: device.wait(done)  # noqa: E731
         self._running.append(_Reduction(finish, tensors))
+        if self._trims:
+            self._untrimmed += sum(each.nbytes for each in tensors if each is not None and each.nbytes < _MAPPED_BYTES)
+            if self._untrimmed > _TRIM_EVERY_BYTES:
+                self._untrimmed = 0
+                host.return_freed_memory()
 
     def drain(self, leave: int = 0) -> None:
         with profiled("wait for reduce"):

@@ -1,5 +1,6 @@
 """What the host, or the container on it, leaves to this process."""
 
+import ctypes
 import os
 import socket
 from collections.abc import Iterator
@@ -39,6 +40,11 @@ def available_memory() -> int:
             file_cache = sum(int(stat[stat.index(key) + 1]) for key in ("active_file", "inactive_file") if key in stat)
             available.append(int(limit[0]) - int(used[0]) + file_cache)
     return min(available)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what was freed between live blocks, which can add up to the size of the whole model."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def resident_memory() -> int:

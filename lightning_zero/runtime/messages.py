@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_zero.errors import RankLost
+from lightning_zero.runtime.local_files import Pipes
 
 Request = tuple[Any, ...]  # the id of something served, a verb, and the verb's arguments
 _MESSAGE_BYTES = 2048
@@ -50,8 +52,8 @@ def _shortened(text: str) -> str:
 class Link:
     """Each rank sends its message straight to every other, so each notices a dead peer for itself."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group, self._rank = group, group.rank()
+    def __init__(self, group: dist.ProcessGroup, pipes: Pipes | None) -> None:
+        self._group, self._pipes, self._rank = group, pipes, group.rank()
         self._peers = [peer for peer in range(group.size()) if peer != self._rank]
         self._texts = [bytearray(_MESSAGE_BYTES) for _ in range(group.size())]
         with torch.inference_mode(False):
@@ -59,17 +61,24 @@ class Link:
 
     def swap(self, own: Message) -> list[Message]:
         own = own._replace(label=_shortened(own.label), failure=_shortened(own.failure))
-        text = json.dumps(own, separators=(",", ":")).encode()
-        assert len(text) <= _MESSAGE_BYTES, "notes and requests are small; large values go through `World.exchange`"
-        self._texts[self._rank][:] = text.ljust(_MESSAGE_BYTES)
+        text = json.dumps(own, separators=(",", ":")).encode().ljust(_MESSAGE_BYTES)
+        assert len(text) == _MESSAGE_BYTES, "notes and requests are small; large values go through `World.exchange`"
+        self._texts[self._rank][:] = text
         peer, works = self._rank, []
         try:
-            for peer in self._peers:
-                works.append((peer, self._group.recv(self._tensors[peer], peer, 0)))
-                works.append((peer, self._group.send(self._tensors[self._rank], peer, 0)))
-            for peer, work in works:  # noqa: B007
-                work.wait()
-        except RuntimeError as error:
+            if self._pipes:
+                for peer in self._peers:
+                    with suppress(BrokenPipeError):  # the others must still hear from this rank
+                        self._pipes.send(peer, text)
+                for peer in self._peers:
+                    self._texts[peer][:] = self._pipes.receive(peer, _MESSAGE_BYTES)
+            else:
+                for peer in self._peers:
+                    works.append((peer, self._group.recv(self._tensors[peer], peer, 0)))
+                    works.append((peer, self._group.send(self._tensors[self._rank], peer, 0)))
+                for peer, work in works:  # noqa: B007
+                    work.wait()
+        except (RuntimeError, ConnectionError) as error:
             raise RankLost(f"Rank {peer} has exited or stopped answering") from error
         return [_decoded(text) for text in self._texts]
 

@@ -17,9 +17,11 @@ from lightning_zero.runtime import host, signals
 from lightning_zero.runtime.agreement import START, Agreement, Demand
 from lightning_zero.runtime.collectives import Collectives, HostCollectives, StagedCollectives
 from lightning_zero.runtime.device import HOST, Device, Event, Stream, allocate, device_for
+from lightning_zero.runtime.local_files import Pipes
 from lightning_zero.runtime.messages import Link, Request
 from lightning_zero.runtime.shared_memory import SharedCollectives
 
+_NOTE_BYTES = 700  # a value up to this size rides in the message of a meeting
 _EVERYONE = Demand(mine=True, unanimous=True, all_present=True)
 
 
@@ -51,7 +53,13 @@ class World:
         self._on_device: dict[str, Collectives] = {}
         if self.size > 1:
             self._on_host = HostCollectives(self.new_host_group())
-            self._agreement = Agreement(Link(self.new_host_group()), self._serve, timeout.total_seconds())
+            hosts = self._all_gather_json(host.identity())
+            self.ranks_on_host, pipes = hosts.count(hosts[self.rank]), None
+            if self.ranks_on_host == self.size:
+                seconds = self._transport_timeout.total_seconds()
+                pipes = Pipes.connect(self.rank, self.size, self._all_gather_json, seconds)
+                self._on_host = SharedCollectives.try_upgrade(self._on_host, self._all_gather_json, seconds)
+            self._agreement = Agreement(Link(self.new_host_group(), pipes), self._serve, timeout.total_seconds())
             atexit.register(self.leave)
 
     def start(self, target: torch.device, timeout: timedelta) -> None:
@@ -64,17 +72,19 @@ class World:
             return
         self._agreement.timeout = timeout.total_seconds()
         self._agreement.standing = []
-        identities = self.exchange(host.identity(), START)
-        self.ranks_on_host = identities.count(identities[self.rank])
-        if self.device.is_host and self.ranks_on_host == self.size and type(self._on_host) is HostCollectives:
-            self._on_host = SharedCollectives.try_upgrade(self._on_host, self.exchange)
+        self.meet(START)
         if not self.device.is_host and not self._on_device:
             # Gradients have a communicator to themselves, so that a gather never queues behind them.
             for purpose in ("weights", "gradients"):
                 self._on_device[purpose] = self._new_device_collectives()
 
+    @property
+    def _transport_timeout(self) -> timedelta:
+        """The agreement enforces the user's timeout, and knows when the others are making progress."""
+        return max(self._timeout, timedelta(minutes=30))
+
     def new_host_group(self) -> dist.ProcessGroup:
-        return dist.new_group(backend="gloo", timeout=max(self._timeout, timedelta(minutes=30)))
+        return dist.new_group(backend="gloo", timeout=self._transport_timeout)
 
     def _new_device_collectives(self) -> Collectives:
         if "nccl" not in dist.get_backend():
@@ -129,13 +139,19 @@ class World:
 
     def exchange(self, value: Any, label: str) -> list[Any]:
         """Like `meet`, for JSON values of any size."""
-        text = json.dumps(value).encode()
+        text = json.dumps(value)
         with self.present():
-            longest = max(self.meet(label, len(text)))
-            if self.size == 1:
-                return [json.loads(text)]
-            texts = allocate(self.size * longest, torch.uint8, HOST)
-            self._on_host.all_gather(texts, torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))()
+            notes = self.meet(label, text if len(json.dumps(text)) <= _NOTE_BYTES else None)
+            return self._all_gather_json(value) if None in notes else [json.loads(note) for note in notes]
+
+    def _all_gather_json(self, value: Any) -> list[Any]:
+        if self.size == 1:
+            return [json.loads(json.dumps(value))]
+        text, lengths = json.dumps(value).encode(), allocate(self.size, torch.int64, HOST)
+        self._on_host.all_gather(lengths, torch.tensor([len(text)], device=HOST))()
+        longest = max(lengths.tolist())
+        texts = allocate(self.size * longest, torch.uint8, HOST)
+        self._on_host.all_gather(texts, torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))()
         return [json.loads(row.numpy().tobytes()) for row in texts.view(self.size, longest)]
 
     def present(self) -> AbstractContextManager:

@@ -1,6 +1,5 @@
 """Whatever users do around backward and the step, and any sequence of Trainer calls."""
 
-from functools import partial
 
 import pytest
 import torch
