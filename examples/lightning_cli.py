@@ -1,4 +1,4 @@
-"""The same pretraining from a YAML file: `python examples/lightning_cli.py fit --config examples/lightning_cli.yaml`."""
+"""The same pretraining from YAML: `python examples/lightning_cli.py fit --config examples/lightning_cli.yaml`."""
 
 from lightning.pytorch.cli import LightningCLI
 from pretrain_gpt import Pretraining

@@ -140,7 +140,7 @@ class CudaDevice(Device):
         return torch.cuda.Stream(self.target, priority=-1)
 
     def use(self, stream: Stream) -> AbstractContextManager:
-        return stream
+        return torch.cuda.stream(stream)
 
     def is_on_side_stream(self) -> bool:
         return torch.accelerator.current_stream(self.target.index).stream_id != 0
