@@ -151,4 +151,5 @@ if __name__ == "__main__":
         checkpoint = WRITTEN / f"{name}.ckpt"
         shutil.rmtree(checkpoint, ignore_errors=True)
         launch(partial(run, name, ranks), ranks, folder=WRITTEN, limit=900)
-        (checkpoint / "zero_to_fp32.py").unlink(missing_ok=True)  # DeepSpeed's own source, which it copies in
+        for script in checkpoint.glob("zero_to_*.py"):  # DeepSpeed's own source, which it copies in
+            script.unlink()
