@@ -1,6 +1,5 @@
 """Whatever users do around backward and the step, and any sequence of Trainer calls."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

@@ -145,3 +145,28 @@ def test_buffers_follow_rank_zero():
         return {**run.callback_metrics, **dict(module.named_buffers())}
 
     same_as_ddp(script)
+
+
+@on_ranks(2, nodes=2)
+def test_nothing_is_gathered_again_while_it_is_held():
+    calls, gather = Counter(), Gatherer._gather
+    Gatherer._gather = lambda self, unit, *rest: calls.update([unit.number]) or gather(self, unit, *rest)
+
+    class Generating(Regressor):
+        def predict_step(self, batch, index):
+            return [self(batch[0]) for _ in range(5)]
+
+    use_small_units(600, held=20)
+    trainer(zero()).predict(Generating(stack), batches())
+    assert set(calls.values()) == {1}
+
+    class Block(nn.Sequential):
+        pass
+
+    def blocks():
+        return nn.Sequential(nn.Linear(7, 24), *(Block(*stack()[1:7]) for _ in range(3)), nn.Linear(24, 5))
+
+    use_small_units(600, held=3)
+    calls.clear()
+    fitted(partial(Regressor, blocks), limit_train_batches=3)(zero(activation_checkpointing=[Block]))
+    assert max(calls.values()) == 2 * 3, "once in forward, and once for both the recomputation and backward"
