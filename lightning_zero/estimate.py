@@ -84,8 +84,9 @@ def estimate(model: ModelSize, run: Run, setting: Setting) -> Memory:
     )
     slices = (model.trainable * trained + (model.parameters - model.trainable) * frozen) // run.ranks
     weights = model.parameters * computed.itemsize
-    # With one rank, weights that are on the device are whole already.
-    if run.ranks == 1 and not offloads and (rounded or dtype is computed):
+    # Weights are whole already on one rank's device, and for CPU ranks that read each other's slices.
+    alone = run.ranks == 1 and not offloads and (rounded or dtype is computed)
+    if alone or (run.device.is_host and run.nodes == 1 and dtype is computed):
         kept, gathered = 0, 0
     elif setting.stage < 3:
         kept, gathered = weights, 0

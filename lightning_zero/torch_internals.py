@@ -1,5 +1,6 @@
 """The private torch APIs that the engine relies on. `tests/test_torch_internals.py` checks each of them."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -98,6 +99,31 @@ def will_accumulate(node: torch.autograd.graph.Node) -> bool:
         return False
 
 
+@functools.cache
+def shared_gradient_test() -> Callable[[Tensor], bool]:
+    """A test, for use in a node's pre-hook, of whether anything else holds the gradient that it was handed."""
+
+    def references(grad: Tensor) -> tuple[int, int]:
+        return grad._use_count(), 0 if grad._base is None else grad._base._use_count()
+
+    # What autograd itself holds differs between releases, so it is counted on a gradient that nothing shares.
+    counts = []
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.ones(2, 2, dtype=torch.float32, device="cpu", requires_grad=True)
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+        node.register_prehook(lambda grads: counts.append(references(grads[0])))
+        (2 * leaf.t()).sum().backward()
+    ((own, of_base),) = counts
+
+    def is_shared(grad: Tensor) -> bool:
+        if grad.layout is not torch.strided:
+            return False
+        count, base_count = references(grad)
+        return count > own or base_count > of_base or storage_users(grad) > 1 + bool(base_count)
+
+    return is_shared
+
+
 def collectives_issued(group: Any) -> int:
     """How many collectives this rank has started on a process group."""
     return group._get_sequence_number_for_group()
@@ -163,7 +189,7 @@ def steps_like(optimizer: torch.optim.Optimizer, stock: type) -> bool:
     return (
         isinstance(optimizer, stock)
         and original(kind.step) is original(stock.step)  # type: ignore[attr-defined]
-        and kind._init_group is stock._init_group  # type: ignore[attr-defined]
+        and inspect.unwrap(kind._init_group) is inspect.unwrap(stock._init_group)  # type: ignore[attr-defined]
     )
 
 

@@ -276,3 +276,13 @@ def test_as_view_result_shares_the_storage():
     base = wrapper(kind=Traceable)
     view = internals.as_view_result(aten.t.default, (base,), {}, wrapper((3, 2), (1, 3), kind=Traceable))
     assert view.untyped_storage() is base.untyped_storage()
+
+
+def test_a_shared_gradient_is_told_from_a_private_one():
+    is_shared, verdicts = internals.shared_gradient_test(), []
+    weight, x = torch.ones(3, 3, requires_grad=True), torch.ones(3, 3, requires_grad=True)
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    node.register_prehook(lambda grads: verdicts.append(is_shared(grads[0])))
+    for use in (torch.nn.functional.linear, torch.mul, torch.add, lambda x, weight: x + weight.t()):
+        use(x.exp(), weight).exp().sum().backward()
+    assert verdicts == [False, False, True, True]

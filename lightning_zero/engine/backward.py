@@ -38,6 +38,7 @@ class Backward:
         self._reduces_every_pass = reduces_every_pass
         trained = (each for slab in ledger.slabs for each in slab.unit.parameters if each.requires_grad)
         self._reducer = Reducer(world, sum(each.nbytes for each in trained))
+        self._is_shared = internals.shared_gradient_test()
         self._id = world.register(self)
         self._accumulators: dict[int, tuple[Node, Gradients, int]] = {}
         self._handles: list[Any] = []
@@ -47,7 +48,7 @@ class Backward:
                 self._hook(slab, index, parameter)
 
     def reset(self) -> None:
-        self._running = False
+        self._running: Callable[[], object] = lambda: None  # the callback that autograd holds while a pass runs
         self._casts: list[tuple[ShardedTensor, ShardedTensor]] = []
         self._pending: dict[Gradients, _Pending] = {}
         self._incomplete: list[Gradients] = []
@@ -88,16 +89,18 @@ class Backward:
     def watch(self, loss: Tensor) -> None:
         """Has this rank take part in the coming backward pass, even if no gradient reaches its parameters."""
         self.hook_casts()
-        self._running = False
+        self._running = lambda: None
         if loss.requires_grad:
             loss.register_hook(lambda _: self._begin())
 
     def _begin(self) -> None:
-        if self._running:
+        if self._running():
             return
         self.reset()
-        self._running = True
-        internals.after_backward(self._end)
+        # A pass that raises drops its callbacks without calling them.
+        self._running = weakref.ref(end := partial(self._end))
+        internals.after_backward(end)
+        del end
         for slab in self._ledger.slabs:
             for index, parameter in enumerate(slab.unit.parameters):
                 if not slab.holds(index, grad := parameter.grad):
@@ -118,16 +121,21 @@ class Backward:
         pending.tensors[index] = flat if earlier is None else earlier.to(unit.dtype) + flat
         self._used[slab.first_row + index] = True
 
+    def _private(self, grad: Tensor) -> Tensor:
+        """It waits for the rest of its unit, and a later node that shares it may change it in place."""
+        return grad.clone() if type(grad) is Tensor and self._is_shared(grad) else grad
+
     def _arrive_narrow(self, key: int, grads: tuple[Tensor | None]) -> tuple[None] | None:
         node, slab, index = self._accumulators.get(key, (None, None, 0))
         if node is None or slab is None or grads[0] is None or torch.is_grad_enabled() or self._stays_local:
             return None
         if self._world.device.is_on_side_stream():  # only autograd knows how to bring it to the default stream
             return None
-        if internals.gradient_hooks(slab.unit.parameters[index]) or not internals.will_accumulate(node):
+        parameter = slab.unit.parameters[index]
+        if not parameter.requires_grad or internals.gradient_hooks(parameter) or not internals.will_accumulate(node):
             return None
         self._begin()
-        self._add(slab, index, grads[0])
+        self._add(slab, index, self._private(grads[0]))
         return (None,)
 
     def _arrive(self, key: int, grads: tuple[Tensor | None]) -> tuple[None] | None:
@@ -138,7 +146,7 @@ class Backward:
             self._kept_local.append(parameter)
             return None
         if grads[0] is not None and parameter.requires_grad:
-            self._add(slab, index, grads[0])
+            self._add(slab, index, self._private(grads[0]))
         if (pending := self._pending.get(slab)) is not None and slab not in self._ready:
             pending.missing -= 1
             if pending.missing <= 0:
@@ -158,7 +166,8 @@ class Backward:
             return
         self._ready.append(slab)
         self._offer()
-        self._world.ask([(self._id, "insist", each.unit.number) for each in self._ready[:-_UNAGREED_UNITS]])
+        overdue = [(self._id, "insist", each.unit.number) for each in self._ready[:-_UNAGREED_UNITS]]
+        self._world.ask(overdue, wait_for_slow_ranks=bool(overdue))
 
     def _offer(self) -> None:
         self._world.offer([(self._id, "ready", slab.unit.number) for slab in self._ready[-8:]])

@@ -75,6 +75,8 @@ class Gatherer:
         self._device.follow_default_stream()
         held = self._obtain(key)
         held.pass_number = -1
+        # A slab that is lent in place may have been cast on this stream just now.
+        held.ready = held.ready or self._device.record()
         self._device.keep_for_current_stream(held.whole)
         return held.whole
 

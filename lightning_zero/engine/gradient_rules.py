@@ -45,7 +45,7 @@ def _norm(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if any(args[2:]) or any(kwargs.values()):
         return NotImplemented
     norms = _norms(op, ([args[0]], *args[1:2]), {})
-    return norms if norms is NotImplemented else norms[0].clone()
+    return norms if norms is NotImplemented else norms[0]
 
 
 @shortcut(aten._foreach_mul_.Tensor, aten._foreach_mul_.Scalar)
@@ -59,7 +59,7 @@ def _multiply(op: Op, args: Args, kwargs: Kwargs) -> Any:
         members[tensor.shard.home].add(tensor.shard.index)
     for slab, indices in members.items():
         others = (i for i in range(len(slab.unit.parameters)) if i not in indices)
-        if any(slab.unit.parameters[i].grad is not None for i in others):
+        if any(slab.is_in_use(i) for i in others):
             return NotImplemented
     world = tensors[0].shard.world
     wide = torch.promote_types(tensors[0].dtype, torch.float32)

@@ -60,6 +60,11 @@ class Gradients(Slab):
         if (reference := self._sources.pop(index, None)) and (source := reference()):
             source.freeze(self.unit.device.target)
 
+    def is_in_use(self, index: int) -> bool:
+        """Whether a tensor still shows this member's values, as `.grad` or set aside."""
+        reference = self._sources.get(index)
+        return self.holds(index, self.unit.parameters[index].grad) or bool(reference and reference())
+
     def _scale(self) -> Tensor | float:
         assert self.factor is not None
         return self.factor.value if self.unit.on_host else self.factor.tensor
@@ -100,9 +105,7 @@ class Gradients(Slab):
         self.measured = True
 
     def vacate(self) -> None:
-        if any(self.holds(index, parameter.grad) for index, parameter in enumerate(self.unit.parameters)) or any(
-            reference() for reference in self._sources.values()
-        ):
+        if any(map(self.is_in_use, self.shards)):
             super().vacate()
 
 
@@ -119,7 +122,7 @@ class Ledger:
         for unit in units:
             self.slabs.append(Gradients(unit, self, first_row))
             first_row += len(unit.parameters)
-        self._norms: tuple[Any, Sequence[Tensor]] = None, ()
+        self._norms: tuple[Any, Tensor] = None, self.local
         self._id = world.register(self)
 
     def serve(self, demand: Demand, verb: str, *arguments: Any) -> None:
@@ -143,14 +146,16 @@ class Ledger:
     def norms(self, rows: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
         """Indexing with a list would make the host wait for the device."""
         totals, factors = self._totals(), [slab.factor for slab in self.slabs]
-        cached, norms = self._norms
-        if cached is None or cached[0] is not totals or cached[1:] != (dtype, factors):
+        cached, column = self._norms
+        if cached is None or cached[0] is not totals or cached[1] != factors:
             column = totals[:, 0].sqrt()
             for slab in self.slabs:
                 if slab.factor is not None:
                     column[slab.first_row : slab.first_row + len(slab.stats)] *= slab.factor.tensor.abs()
-            norms = column.to(dtype).unbind()
-            self._norms = (totals, dtype, factors), norms
+            self._norms = (totals, factors), column
+        if len(rows) == 1:
+            return [column[rows[0]].to(dtype, copy=True)]
+        norms = column.to(dtype, copy=True).unbind()
         return [norms[row] for row in rows]
 
     def any_non_finite(self, rows: Sequence[int]) -> Tensor:

@@ -120,7 +120,7 @@ class Weights(Slab):
         self.buffer = unit.zeros(unit.dtype) if shared is None else shared.view(unit.world.size, -1)[unit.world.rank]
         self.rounded: Tensor | None = None
         self.rounded_is_stale = True
-        self.edits = 0  # by anything but a fused update
+        self.edits = 0  # so that master weights notice them
         self.lender: Callable[[Unit, torch.dtype], Tensor] | None = None
         self.on_change: Callable[[Unit], None] = lambda _: None
         self._starts = [offset * unit.world.size for offset in unit.layout.offsets]

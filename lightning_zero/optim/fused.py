@@ -1,6 +1,6 @@
 """Adam and SGD as one pass over each unit, with the state still where the optimizer expects it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -29,11 +29,18 @@ class FusedStep:
             if not parameter.is_complex()
         }
         self._slabs: dict[tuple[Unit, str], Slab] = {}
+        self._group_seen: Group | None = None
+        self._group_size = 0
+        self._repeated: set[int] = set()
         self._edits_seen: dict[Unit, int] = {}
         self._steps: dict[Gradients, dict[int, Any]] = defaultdict(dict)
 
     def takes(self, group: Group, parameter: Tensor) -> bool:
-        place = self._places.get(id(parameter))
+        if self._group_seen is not group or len(group["params"]) != self._group_size:
+            self._group_seen, self._group_size = group, len(group["params"])
+            # torch steps a parameter once for each time that it is listed.
+            self._repeated = {key for key, count in Counter(map(id, group["params"])).items() if count > 1}
+        place = None if id(parameter) in self._repeated else self._places.get(id(parameter))
         return place is not None and self._recipe.accepts(group) and place[0].holds(place[1], parameter.grad)
 
     def take(self, group: Group) -> Group:
@@ -104,8 +111,9 @@ class FusedStep:
             weight, copy = self._slabs[unit, masters.KEY].buffer, weights.buffer  # type: ignore[assignment]
             weights.rounded_is_stale = True
             if self._edits_seen.get(unit) != weights.edits:
-                self._edits_seen[unit] = weights.edits
                 masters.follow_edits(weight, weights.buffer)
+            # To another optimizer's master, this update is an edit.
+            self._edits_seen[unit] = weights.edits = weights.edits + 1
         moments = [slab.buffer if (slab := self._slabs.get((unit, name))) else None for name in self._recipe.moments]
         tensors = [weight, gradients.buffer, *moments]
         for part, step in contiguous_runs(unit, [steps.get(index) for index in range(len(unit.parameters))]):

@@ -46,9 +46,10 @@ class Updater:
         if self._pool is None:
             _update_on_host(*arguments, part)
             return
-        for start in range(part.start, part.stop, _PIECE_NUMEL):
-            piece = slice(start, min(start + _PIECE_NUMEL, part.stop))
-            unit.updates.append(self._pool.submit(_update_on_host, *arguments, piece))
+        with profiled("update"):  # the profiler follows other threads only on request
+            for start in range(part.start, part.stop, _PIECE_NUMEL):
+                piece = slice(start, min(start + _PIECE_NUMEL, part.stop))
+                unit.updates.append(self._pool.submit(_update_on_host, *arguments, piece))
 
     def close(self) -> None:
         if self._pool is not None:

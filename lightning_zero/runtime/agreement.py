@@ -43,6 +43,8 @@ class Agreement:
         self.timeout = timeout
         self.standing: list[Request] = []  # repeated in every round until their owner withdraws them
         self.failure = ""
+        # While an optimizer holds the turn, autograd may gather for it from a GPU's own thread.
+        self.is_turn_lent = False
         self._link, self._serve = link, serve
         self._turn = threading.RLock()
         self._wants_turn = False
@@ -61,18 +63,28 @@ class Agreement:
     @contextmanager
     def present(self) -> Iterator[None]:
         """Keeps the stand-in out, so that nothing is served while the caller changes it."""
+        if self.is_turn_lent:
+            yield
+            return
         self._wants_turn = True
         with self._turn:
             self._wants_turn = False
             yield
 
-    def ask(self, requests: Sequence[Request]) -> None:
-        """Returns when the requests have been served on every rank."""
+    def ask(self, requests: Sequence[Request], wait_for_slow_ranks: bool = False) -> None:
+        """Returns when the requests have been served on every rank, if need be by stand-ins.
+
+        With `wait_for_slow_ranks`, a stand-in will do only for a rank that cannot come before this one goes on.
+        """
         with self.present():
             for start in range(0, max(len(requests), 1), _REQUESTS_PER_ROUND):
                 since = time.monotonic()
+                messages: list[Message] = []
                 while True:
-                    urgent = self._impatient or time.monotonic() - since > PATIENCE_SECONDS
+                    waited = time.monotonic() - since
+                    urgent = self._impatient or waited > PATIENCE_SECONDS
+                    if wait_for_slow_ranks and waited < self.timeout:
+                        urgent = any(_is_blocked(message, self._issued()) for message in messages)
                     asked = [*requests[start : start + _REQUESTS_PER_ROUND], *self.standing]
                     messages = self._round(Message(Stance.ASKING, requests=asked, urgent=urgent))
                     if _are_served(messages):
@@ -187,12 +199,16 @@ def _are_served(messages: list[Message]) -> bool:
     return _all_present(messages) or any(message.urgent for message in messages)
 
 
+def _is_blocked(message: Message, issued: int) -> bool:
+    """An absent rank that has started a later collective is past this point, and waits for the others there."""
+    return message.stance is Stance.FAILED or (message.stance is Stance.ABSENT and message.issued > issued)
+
+
 def _is_fence_open(messages: list[Message]) -> bool:
-    # An absent rank that has started a later collective is past this point, and blocked until the writers go on.
     issued = max(message.issued for message in messages if message.stance is Stance.WRITING)
     return all(
         message.stance in (Stance.WRITING, Stance.MEETING, Stance.LEAVING)
-        or (message.stance is Stance.ABSENT and message.issued > issued)
+        or (message.stance is Stance.ABSENT and _is_blocked(message, issued))
         for message in messages
     )
 

@@ -140,6 +140,8 @@ class CudaDevice(Device):
         return torch.cuda.Stream(self.target, priority=-1)
 
     def use(self, stream: Stream) -> AbstractContextManager:
+        if threading.current_thread() is not threading.main_thread():
+            torch.cuda.set_device(self.target)  # a new thread starts on GPU 0, and would return to it
         return torch.cuda.stream(stream)
 
     def is_on_side_stream(self) -> bool:

@@ -65,7 +65,7 @@ class World:
     def start(self, target: torch.device, timeout: timedelta) -> None:
         """Begins a Trainer call, and forgives the errors of the last one."""
         self.device, self._timeout = device_for(target), timeout
-        self.in_lockstep = self.computing = False
+        self.computing = False
         self._side_stream = self.device.new_stream()
         self._written = None
         if self._agreement is None:
@@ -100,10 +100,10 @@ class World:
         self.served[self._next_id] = served
         return self._next_id
 
-    def ask(self, requests: Sequence[Request]) -> None:
+    def ask(self, requests: Sequence[Request], wait_for_slow_ranks: bool = False) -> None:
         """Has every rank serve the requests. Any rank may call this at any time."""
         if self._agreement:
-            self._agreement.ask(requests)
+            self._agreement.ask(requests, wait_for_slow_ranks)
         else:
             for request in requests:
                 self._serve(request, _EVERYONE)
@@ -186,13 +186,18 @@ class World:
         self.prepare_to_write()
         with self.present():
             self._next_id = max(self.meet(label, self._next_id))
-            self.in_lockstep = True
+            self._set_lockstep(True)
             self.locksteps += 1
             try:
                 yield
             finally:
-                self.in_lockstep = False
+                self._set_lockstep(False)
                 self.mark_written()
+
+    def _set_lockstep(self, inside: bool) -> None:
+        self.in_lockstep = inside
+        if self._agreement:
+            self._agreement.is_turn_lent = inside
 
     def fail(self, error: BaseException) -> None:
         """Tells the ranks that wait for this one why it will not come."""

@@ -36,10 +36,6 @@ def rows(op: Op, args: Args) -> list[Args]:
     if not works_on_lists(op):
         return [args]
     count = len(args[0])
-    # `_foreach_addcmul` and its kin also take their scalars as one plain vector.
-    args = tuple(
-        each.tolist() if type(each) is Tensor and each.shape == (count,) and count > 1 else each for each in args
-    )
     return [tuple([each[i]] if type(each) is list and each else each for each in args) for i in range(count)]
 
 

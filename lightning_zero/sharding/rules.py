@@ -102,6 +102,7 @@ def to_copy(op: Op, args: Args, kwargs: Kwargs) -> Any:
         and not world.in_lockstep
         and window.dense
         and source.is_shard
+        and source.is_weight
         and window.dtype is source.dtype is not dtype
         and window.dtype.is_floating_point
         and (len(kwargs) == 1 or elementwise.keeps_layout(tensor, kwargs))
@@ -150,6 +151,9 @@ def _rule_for(op: Op) -> Rule:
         return reshapes_in_place
     if packet is aten._cudnn_rnn_flatten_weight:  # cuDNN copies the weights together at each call instead
         return lambda _, args, kwargs: args[0][0].new_empty(0)
+    if any(each.name == "scalars" and str(each.type) == "Tensor" for each in schema.arguments):
+        # `_foreach_addcmul` and its kin, with their scalars in one plain vector.
+        return lambda _, args, kwargs: packet.ScalarList(*args[:-1], args[-1].tolist(), **kwargs)
     if schema.is_mutable or op.namespace == "c10d":
         return writes.write
     if packet is aten._to_copy:

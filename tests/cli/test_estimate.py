@@ -21,8 +21,9 @@ OFFLOAD = {Offload.NOTHING: False, Offload.OPTIMIZER: "optimizer", Offload.EVERY
 def host_memory():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(("RssAnon", "RssShmem")))
+    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
+    # Pages that ranks share count once. A forked rank's other pages become its own as it writes to them.
+    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(("Anonymous", "Pss_Shmem")))
 
 
 class Stack(pl.LightningModule):

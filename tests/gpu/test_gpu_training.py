@@ -163,7 +163,16 @@ def test_ranks_that_differ_and_a_lone_read():
 def test_a_hugging_face_model_trains_and_generates():
     from transformers import T5Config, T5ForConditionalGeneration
 
-    config = T5Config(96, 64, 16, 128, 2, num_heads=4, dropout_rate=0.0, decoder_start_token_id=0)
+    config = T5Config(
+        vocab_size=96,
+        d_model=64,
+        d_kv=16,
+        d_ff=128,
+        num_layers=2,
+        num_heads=4,
+        dropout_rate=0.0,
+        decoder_start_token_id=0,
+    )
 
     class Translator(Regressor):
         def loss(self, batch):

@@ -40,7 +40,9 @@ def assert_each_is_needed(waits, runs):
 
 @on_ranks(1)
 def test_every_wait_of_a_step_is_needed():
-    assert_each_is_needed([wait for wait in all_waits() if not serves_other_ranks(wait)], ONE_RANK)
+    # Only CPU ranks share weights, and `test_shared_memory.py` needs that wait.
+    waits = [wait for wait in all_waits() if not serves_other_ranks(wait) and wait.function != "Gatherer._share"]
+    assert_each_is_needed(waits, ONE_RANK)
 
 
 @on_ranks(2)

@@ -1,5 +1,7 @@
 """Whatever users do around backward and the step, and any sequence of Trainer calls."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,19 @@ from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import grad_norm
 from lightning.pytorch.utilities.model_summary import ModelSummary
 from ranks import launch, on_ranks
-from scenarios import Regressor, adamw, batches, check_all, fitted, mlp, sgd, trainer, use_small_units, zero
+from scenarios import (
+    Regressor,
+    adamw,
+    assert_same,
+    batches,
+    check_all,
+    fitted,
+    mlp,
+    sgd,
+    trainer,
+    use_small_units,
+    zero,
+)
 from torch import nn
 
 from lightning_zero import full_state_dict
@@ -99,6 +113,62 @@ def the_raw_optimizer_steps_twice(module, optimizer, batch):
     module.clip_gradients(optimizer, 0.1, "norm")
     optimizer.optimizer.step()
     optimizer.optimizer.step()
+
+
+@manual
+def a_gradient_is_set_aside_while_the_rest_are_clipped(module, optimizer, batch):
+    optimizer.zero_grad()
+    module.manual_backward(module.loss(batch))
+    kept, module.net[0].bias.grad = module.net[0].bias.grad, None
+    torch._foreach_pow_(torch._foreach_norm([each.grad for each in module.net[1:].parameters()]), 2)
+    nn.utils.clip_grad_norm_(module.parameters(), 0.05)
+    module.net[0].bias.grad = kept
+    optimizer.step()
+
+
+@manual
+def a_16_bit_copy_of_a_gradient_keeps_its_values(module, optimizer, batch):
+    optimizer.zero_grad()
+    module.manual_backward(module.loss(batch))
+    copied = module.net[0].weight.grad.bfloat16()
+    optimizer.zero_grad()
+    module.manual_backward(module(batch[0]).abs().mean())
+    module.net[0].weight.grad.add_(copied.sign(), alpha=0.01)
+    optimizer.step()
+
+
+@manual
+def scalars_in_one_vector(module, optimizer, batch):
+    parameters = [each.data for each in module.parameters()]
+    torch._foreach_addcmul_(parameters, parameters, parameters, torch.linspace(0, 0.1, len(parameters)))
+
+
+class Scribbling(torch.autograd.Function):
+    """Reuses the incoming gradient's memory, as fused kernels do."""
+
+    @staticmethod
+    def forward(context, x):
+        return 3 * x
+
+    @staticmethod
+    def backward(context, grad):
+        return grad.mul_(3)
+
+
+@automatic
+class AGradientThatALaterNodeOverwrites(Regressor):
+    def configure_model(self):
+        super().configure_model()
+        self.net.register_parameter("offset", nn.Parameter(torch.zeros(4, 5)))
+
+    def forward(self, x):
+        return Scribbling.apply(self.net(x)) + self.net.offset
+
+
+@automatic
+class AParameterListedTwice(Regressor):
+    def configure_optimizers(self):
+        return torch.optim.AdamW([*self.net.parameters(), self.net[0].weight], lr=0.01, foreach=False)
 
 
 @automatic
@@ -219,6 +289,32 @@ def test_a_step_that_returns_none_and_a_stale_graph():
     check_all({"None": fitted(Skipping)})
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         fitted(Stale)(zero())
+
+
+@on_ranks(1)
+def test_freezing_after_forward_and_retrying_a_failed_backward():
+    class Unusual(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, index):
+            with suppress(ZeroDivisionError):
+                hidden = self.net[:3](batch[0])
+                hidden.register_hook(lambda _: 1 / 0)
+                self.net[3:](hidden).sum().backward()
+            self.optimizers().zero_grad()
+            loss = self.loss(batch)
+            self.net[0].requires_grad_(False)
+            loss.backward()
+            self.net[0].requires_grad_(True)
+            self.optimizers().step()
+
+    results = []
+    for strategy in ("auto", zero()):  # DDP does not survive a failed backward pass
+        torch.manual_seed(0)
+        results.append(fitted(Unusual, precision="bf16-mixed", use_distributed_sampler=False)(strategy))
+    assert_same(*results)
 
 
 @on_ranks(2)

@@ -183,3 +183,20 @@ def test_master_weights_keep_small_updates_follow_edits_and_resume():
         assert_same(dict(enumerate(masters)), dict(enumerate(m for _, m in reference.optimizers[0].pairs)), 1e-4)
         run(zero(master_weights=True), make, epochs=1)[0].save_checkpoint("half.ckpt")
         assert_same(run(zero(master_weights=True), make, ckpt_path="half.ckpt")[1], weights, 0)
+
+
+@on_ranks(1)
+def test_two_optimizers_with_master_weights_keep_each_others_updates():
+    class Shared(Regressor):
+        def __init__(self):
+            super().__init__(optimize=lambda net: [optim.SGD(net.parameters(), lr=0.25) for _ in range(2)])
+            self.automatic_optimization = False
+
+        def training_step(self, batch, index):
+            self.zero_grad()
+            self.manual_backward(self.net[1].weight.sum())
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+    weights = fitted(Shared, precision="bf16-true", limit_train_batches=3)(zero(master_weights=True))
+    assert (weights["net.1.weight"] == 1 - 6 * 0.25).all()

@@ -2,12 +2,14 @@
 
 import os
 import stat
+import time
 from unittest import mock
 
 import torch
 from ranks import on_ranks, rank
 from scenarios import fitted, same_as_ddp, zero
 
+from lightning_zero.optim import updates
 from lightning_zero.runtime import local_files, shared_memory
 from lightning_zero.runtime.device import HOST
 from lightning_zero.runtime.world import current_world
@@ -38,3 +40,16 @@ def test_ranks_that_cannot_open_each_others_memory_use_the_network():
     with mock.patch.object(local_files, "_offer", offer if rank() else lambda each: [os.devnull, *offer(each)[1:]]):
         same_as_ddp(fitted())
     assert not isinstance(current_world().collectives(HOST), shared_memory.SharedCollectives)
+
+
+@on_ranks(2)
+def test_a_rank_never_reads_a_slice_that_a_slower_rank_is_still_updating():
+    update = updates._update_on_host
+
+    def late(*arguments):
+        time.sleep(0.05 * rank())
+        update(*arguments)
+
+    with mock.patch.object(updates.host, "usable_cores", return_value=2):
+        updates._update_on_host = late
+        same_as_ddp(fitted(limit_train_batches=3))
