@@ -310,11 +310,13 @@ def test_freezing_after_forward_and_retrying_a_failed_backward():
             self.net[0].requires_grad_(True)
             self.optimizers().step()
 
-    results = []
-    for strategy in ("auto", zero()):  # DDP does not survive a failed backward pass
-        torch.manual_seed(0)
-        results.append(fitted(Unusual, precision="bf16-mixed", use_distributed_sampler=False)(strategy))
-    assert_same(*results)
+    for precision, tolerance in (("32-true", 2e-5), ("bf16-mixed", 5e-3)):
+        results = []
+        for strategy in ("auto", zero()):  # DDP does not survive a failed backward pass
+            torch.manual_seed(0)
+            results.append(fitted(Unusual, precision=precision, use_distributed_sampler=False)(strategy))
+        assert_same(*results, tolerance)
+        assert torch.equal(results[0]["net.0.weight"], results[1]["net.0.weight"])
 
 
 @on_ranks(2)
