@@ -116,7 +116,7 @@ def main() -> None:
     if trainer.is_global_zero:
         # An ordinary checkpoint: one process opens it, with no strategy.
         trained = Translator.load_from_checkpoint(best.best_model_path, map_location="cpu").eval()
-        examples = test[:12]
+        examples = test[:6]
         for (prompt, target), output in zip(examples, trained.translate([pair[0] for pair in examples]), strict=True):
             print(f"{prompt} -> {output}  (CLDR: {target})")
 
