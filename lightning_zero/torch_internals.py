@@ -103,7 +103,7 @@ def will_accumulate(node: torch.autograd.graph.Node) -> bool:
 def shared_gradient_test() -> Callable[[Tensor], bool]:
     """A test, for use in a node's pre-hook, of whether anything else holds the gradient that it was handed."""
 
-    def references(grad: Tensor) -> tuple[int, int]:
+    def references(grad: Any) -> tuple[int, int]:
         return grad._use_count(), 0 if grad._base is None else grad._base._use_count()
 
     # What autograd itself holds differs between releases, so it is counted on a gradient that nothing shares.
