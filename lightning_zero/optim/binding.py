@@ -80,8 +80,8 @@ class Binding:
         self._scope.enter_context(world.lockstep("the optimizer step"))
         self._scope.enter_context(world.uninterrupted())
         if self._engine.options.master_weights:
-            is_fused = self._fused.takes if self._fused else lambda *_: False
-            self._scope.enter_context(masters.standing_in(self._optimizer, is_fused))
+            fusable = self._fused.fusable if self._fused else lambda group: set()
+            self._scope.enter_context(masters.standing_in(self._optimizer, fusable))
 
     def _after_step(self, *_: Any) -> None:
         self._depth -= 1

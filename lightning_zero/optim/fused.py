@@ -29,26 +29,27 @@ class FusedStep:
             if not parameter.is_complex()
         }
         self._slabs: dict[tuple[Unit, str], Slab] = {}
-        self._group_seen: Group | None = None
-        self._group_size = 0
-        self._repeated: set[int] = set()
         self._edits_seen: dict[Unit, int] = {}
         self._steps: dict[Gradients, dict[int, Any]] = defaultdict(dict)
 
-    def takes(self, group: Group, parameter: Tensor) -> bool:
-        if self._group_seen is not group or len(group["params"]) != self._group_size:
-            self._group_seen, self._group_size = group, len(group["params"])
-            # torch steps a parameter once for each time that it is listed.
-            self._repeated = {key for key, count in Counter(map(id, group["params"])).items() if count > 1}
-        place = None if id(parameter) in self._repeated else self._places.get(id(parameter))
-        return place is not None and self._recipe.accepts(group) and place[0].holds(place[1], parameter.grad)
+    def fusable(self, group: Group) -> set[int]:
+        """The ids of the parameters that it can update. torch steps one that is listed twice, twice."""
+        if not self._recipe.accepts(group):
+            return set()
+        listed = Counter(map(id, group["params"]))
+        return {
+            id(parameter)
+            for parameter in group["params"]
+            if listed[id(parameter)] == 1
+            and (place := self._places.get(id(parameter)))
+            and place[0].holds(place[1], parameter.grad)
+        }
 
     def take(self, group: Group) -> Group:
         """Takes what it can of a group, and returns the rest for the optimizer's own code."""
-        taken: list[Tensor] = []
-        rest: list[Tensor] = []
-        for parameter in group["params"]:
-            (taken if self.takes(group, parameter) else rest).append(parameter)
+        fusable = self.fusable(group)
+        taken = [parameter for parameter in group["params"] if id(parameter) in fusable]
+        rest = [parameter for parameter in group["params"] if id(parameter) not in fusable]
         # With `fused=True`, a GradScaler leaves skipping and unscaling to the optimizer.
         if taken and not getattr(self._optimizer, "found_inf", False):
             self._plan(group, taken)

@@ -21,13 +21,14 @@ def follow_edits(master: Tensor, weight: Tensor) -> None:
 
 
 @contextmanager
-def standing_in(optimizer: Optimizer, is_fused: Callable[[dict, Tensor], bool]) -> Iterator[None]:
+def standing_in(optimizer: Optimizer, fusable: Callable[[dict], set[int]]) -> Iterator[None]:
     """Has an optimizer's own code step over the masters, in place of the parameters."""
     swapped: list[tuple[list[Any], int, Tensor, Tensor]] = []
     with torch.no_grad():
         for group in optimizer.param_groups:
+            fused = fusable(group)
             for position, parameter in enumerate(group["params"]):
-                if parameter.grad is None or not wants_master(parameter) or is_fused(group, parameter):
+                if parameter.grad is None or not wants_master(parameter) or id(parameter) in fused:
                     continue
                 state = optimizer.state.pop(parameter, {})
                 master = state.pop(KEY, None)
