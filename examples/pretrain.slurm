@@ -9,5 +9,8 @@
 #SBATCH --time=04:00:00
 # On this signal Lightning saves and requeues, and the next job resumes. Leave time for a step and a save.
 #SBATCH --signal=SIGUSR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
 
-srun python examples/pretrain_gpt.py --nodes "$SLURM_NNODES" --steps 100000
+# Some releases of srun do not inherit --cpus-per-task. Arguments after the script's name go to the program.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" python examples/pretrain_gpt.py --nodes "$SLURM_NNODES" --steps 100000 "$@"

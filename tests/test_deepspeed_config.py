@@ -93,7 +93,8 @@ def test_the_strategy_is_built_quietly_when_nothing_is_ignored():
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"optimizer": {"type": "Adam", "params": {"lr": 3e-5}}}, "torch.optim.AdamW(self.parameters(), lr=3e-05)"),
+        ({"optimizer": {"type": "Adam", "params": {"lr": 3e-5}}}, "AdamW(self.parameters(), lr=3e-05, weight_decay=0)"),
+        ({"optimizer": {"type": "OneBitAdam", "params": {"cuda_aware": True}}}, "(self.parameters(), weight_decay=0)"),
         ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}}, "torch.optim.Adam(self.parameters())"),
         ({"optimizer": {"type": "OneBitLamb"}}, "an equivalent of OneBitLamb"),
         ({"scheduler": {"type": "WarmupLR"}}, '"interval": "step"'),

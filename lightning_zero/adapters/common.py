@@ -49,7 +49,8 @@ class HasSession:
         return (
             f"<{type(self).__module__}.ZeroStrategy; `lightning.pytorch` takes `lightning_zero.ZeroStrategy`, "
             "`pytorch_lightning` takes `lightning_zero.pytorch_lightning.ZeroStrategy`, "
-            "and Fabric takes `lightning_zero.fabric.ZeroStrategy`>"
+            "`lightning.fabric` takes `lightning_zero.fabric.ZeroStrategy`, "
+            "and `lightning_fabric` takes `lightning_zero.lightning_fabric.ZeroStrategy`>"
         )
 
 

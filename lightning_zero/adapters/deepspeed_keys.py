@@ -1,7 +1,10 @@
 """What each key of a DeepSpeed config, and each argument of `DeepSpeedStrategy`, means here. Nested keys are dotted."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from torch import optim
 
 ZERO = "zero_optimization"
 
@@ -49,6 +52,13 @@ TUNING = {
 }
 
 
+# DeepSpeed's "Adam" decouples weight decay unless it is told not to. AdamW is the nearest to its 1-bit Adams.
+_OPTIMIZERS: dict[str, type[optim.Optimizer]] = {
+    **{each.__name__.lower(): each for each in (optim.SGD, optim.Adagrad, optim.RMSprop)},
+    **dict.fromkeys(("adam", "adamw", "onebitadam", "zerooneadam"), optim.AdamW),
+}
+
+
 class Refused(NamedTuple):
     """A key that is refused unless it is off, "auto", or has its `harmless` value. `{}` stands for the value."""
 
@@ -58,13 +68,19 @@ class Refused(NamedTuple):
 
 def _optimizer_line(section: dict[str, Any]) -> str:
     name, options = str(section.get("type")), dict(section.get("params") or {})
-    options.pop("torch_adam", None)
-    if name.lower() in ("adam", "adamw"):  # DeepSpeed's "Adam" decouples weight decay unless it is told not to
-        name = "AdamW" if options.pop("adam_w_mode", True) or name.lower() == "adamw" else "Adam"
-    arguments = "".join(f", {key}={'...' if value == 'auto' else repr(value)}" for key, value in options.items())
-    if name not in ("Adam", "AdamW", "SGD", "Adagrad", "RMSprop"):
+    if name.lower() not in _OPTIMIZERS:
         return f"return an equivalent of {name} from configure_optimizers"
-    return f"return torch.optim.{name}(self.parameters(){arguments}) from configure_optimizers"
+    optimizer = _OPTIMIZERS[name.lower()]
+    if name.lower() == "adam" and not options.get("adam_w_mode", True):
+        optimizer = optim.Adam
+    if optimizer is optim.AdamW:
+        options.setdefault("weight_decay", 0)  # DeepSpeed's default, and not torch's
+    arguments = "".join(
+        f", {key}={'...' if value == 'auto' else repr(value)}"
+        for key, value in options.items()
+        if key in inspect.signature(optimizer).parameters
+    )
+    return f"return torch.optim.{optimizer.__name__}(self.parameters(){arguments}) from configure_optimizers"
 
 
 def _scheduler_line(section: dict[str, Any]) -> str:
@@ -144,5 +160,5 @@ REFUSED_FLAGS = {
 PASSED_FLAGS = {
     *("accelerator", "parallel_devices", "cluster_environment", "precision_plugin", "process_group_backend", "timeout"),
     *("gpu_cache", "activation_checkpointing", "checkpoint_layout", "async_checkpoint", "master_weights"),
-    "start_method",
+    *("start_method", "precision"),
 }

@@ -20,7 +20,7 @@ class ZeroStrategy(TrainerHooks, DDPStrategy):
 
 
 class ZeroMonitor(MonitorHooks, Callback):
-    """Logs memory, and the time that steps spend waiting for gathers, reductions and updates."""
+    """Logs memory, and the time that steps spend copying and waiting for gathers, reductions and updates."""
 
 
 ZeroStrategy.register_strategies(StrategyRegistry)

@@ -9,11 +9,11 @@ import torch
 from lightning_zero.runtime.device import Device, Event
 from lightning_zero.torch_internals import is_profiling
 
-# On a GPU, these hold up the compute stream while the host runs ahead.
-_STREAM_WAITS = "wait for gather", "wait for reduce"
+# On a GPU, the host only queues these. Their time passes on the stream that is current.
+_ON_STREAM = "wait for gather", "wait for reduce", "copy"
 _seconds: defaultdict[str, float] = defaultdict(float)
 _timed_device: Device | None = None
-_stream_waits: deque[tuple[str, Event, Event]] = deque()
+_stamped: deque[tuple[str, Event, Event]] = deque()
 
 
 class profiled:
@@ -26,28 +26,28 @@ class profiled:
 
     def __enter__(self) -> None:
         self._range = torch.profiler.record_function(f"zero::{self._name}").__enter__() if is_profiling() else None
-        self._event = _timed_device.stamp() if _timed_device and self._name in _STREAM_WAITS else None
+        self._event = _timed_device.stamp() if _timed_device and self._name in _ON_STREAM else None
         self._start = time.perf_counter()
 
     def __exit__(self, *error: Any) -> None:
         if self._event is not None and _timed_device:
-            _stream_waits.append((self._name, self._event, _timed_device.stamp()))
+            _stamped.append((self._name, self._event, _timed_device.stamp()))
         else:
             _seconds[self._name] += time.perf_counter() - self._start
         if self._range is not None:
             self._range.__exit__(*error)
 
 
-def time_waits_on(device: Device | None) -> None:
+def time_streams_of(device: Device | None) -> None:
     global _timed_device
     _timed_device = device
-    _stream_waits.clear()
+    _stamped.clear()
 
 
 def totals() -> defaultdict[str, float]:
-    """Seconds in each range so far. It waits for the device, if waits on one are being timed."""
-    while _stream_waits:
-        name, start, end = _stream_waits.popleft()
+    """Seconds in each range so far. It waits for the device, if its streams are being timed."""
+    while _stamped:
+        name, start, end = _stamped.popleft()
         end.synchronize()
         _seconds[name] += start.elapsed_time(end) / 1000
     return _seconds.copy()

@@ -31,10 +31,13 @@ def start(folder, script, *launcher, prefix=(), **variables):
 
 
 def finish(*processes):
+    """Returns what each wrote to stderr."""
     try:
+        errors = []
         for process in processes:
-            errors = process.communicate(timeout=240)[1]
-            assert process.returncode == 0, errors
+            errors.append(process.communicate(timeout=240)[1])
+            assert process.returncode == 0, errors[-1]
+        return errors
     finally:
         for process in processes:
             process.kill()
@@ -122,3 +125,37 @@ if run.is_global_zero:  # the other rank has reached the end of its program by n
     for node in "01":
         assert_same(Regressor.load_from_checkpoint(tmp_path / node / "saved.ckpt").state_dict(), expected)
     assert_same({"": torch.load(tmp_path / "0/lone.pt")}, {"": expected["net.0.weight"]})
+
+
+def test_fabric_inside_init_module_in_the_users_own_processes_whose_exit_finishes_a_save(tmp_path):
+    script = """
+import os, pathlib
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
+from lightning_zero.fabric import ZeroStrategy
+from scenarios import mlp, sgd
+
+def run(rank, port, path):
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    for strategy, path in (("ddp", "ddp.ckpt"), (ZeroStrategy(offload=True, async_checkpoint=True), path)):
+        fabric = L.Fabric(strategy=strategy, accelerator="cpu", devices=2)
+        fabric.launch()
+        fabric.seed_everything(7)
+        with fabric.init_module():
+            model = mlp()
+            model, optimizer = fabric.setup(model, sgd(model))
+            for x, y in fabric.setup_dataloaders(batches()):
+                fabric.backward((model(x) - y).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+            fabric.save(path, {"model": model})
+
+if __name__ == "__main__":
+    import pytest
+    pathlib.Path("file").touch()
+    with pytest.raises(torch.multiprocessing.ProcessExitedException, match="exit code 1"):
+        torch.multiprocessing.start_processes(run, (find_free_network_port(), "file/lost"), 2, start_method="fork")
+    torch.multiprocessing.spawn(run, (find_free_network_port(), "zero.ckpt"), 2)
+"""
+    (errors,) = finish(start(tmp_path, script))
+    assert "The last checkpoint was not saved" in errors and errors.count("ZeRO stage 3, offloaded") == 2
+    assert_same(*(torch.load(tmp_path / name)["model"] for name in ("zero.ckpt", "ddp.ckpt")))
