@@ -53,7 +53,7 @@ class Engine:
 
     def open_checkpoint(self, path: Path) -> dict[str, Tensor]:
         """The whole weights, in one process."""
-        return torch.load(path, map_location="cpu", weights_only=True)["state_dict"]
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)["state_dict"]
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Zero(Engine):
 
         if not path.is_dir():
             return super().open_checkpoint(path)
-        whole = path.with_name("consolidated.ckpt")
+        whole = path.with_suffix(".whole")
         consolidate(path, whole)
         return super().open_checkpoint(whole)
 

@@ -25,13 +25,14 @@ def kernel_id() -> str:
 
 
 def write_at(descriptor: int, data: memoryview | bytes, offset: int) -> None:
-    start, rest = offset, memoryview(data)
+    rest = memoryview(data)
     while rest:
         count = os.pwrite(descriptor, rest, offset)
         rest, offset = rest[count:], offset + count
     if len(data) >= BLOCK // 4:
-        # This starts the disk on the data now, which leaves little for the final fsync.
-        os.posix_fadvise(descriptor, start, len(data), os.POSIX_FADV_DONTNEED)
+        # This starts the disk on the new data, which leaves little for the final fsync. It also frees the cached
+        # pages of what is on the disk already, so a few pages serve the whole file.
+        os.posix_fadvise(descriptor, 0, offset, os.POSIX_FADV_DONTNEED)
 
 
 class FileSave:

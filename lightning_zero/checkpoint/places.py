@@ -14,6 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning_zero.checkpoint.errors import CheckpointError
 
 PathLike = str | os.PathLike[str]
+_LARGEST_PAGE = 2**21
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,12 @@ class OpenFile:
             if not count:
                 raise CheckpointError(f"{self.place} is truncated: it ends at byte {offset}.")
             buffer, offset = buffer[count:], offset + count
+
+    def forget(self, offset: int, size: int) -> None:
+        """Frees the cached pages of a range that was read, so that a few pages serve the whole file."""
+        if self.place.is_local and size >= _LARGEST_PAGE:
+            start = offset // _LARGEST_PAGE * _LARGEST_PAGE  # the page that the last range ended in
+            os.posix_fadvise(self._descriptor, start, offset + size - start, os.POSIX_FADV_DONTNEED)
 
     def read(self, offset: int, size: int) -> bytes:
         if not 0 <= offset <= offset + size <= self.size:

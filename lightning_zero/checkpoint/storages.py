@@ -112,6 +112,7 @@ class FileStorage(Storage):
             if within == 0 and (run := self._one_request(index, len(buffer))):
                 count, index = sum(each.size for each in run), index + len(run)
                 extent.file.fill(buffer[:count], extent.offset)
+                extent.file.forget(extent.offset, count)
                 for each in run:
                     each.check(buffer[each.offset - extent.offset :][: each.size])
             else:
