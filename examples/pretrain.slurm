@@ -8,6 +8,7 @@
 #SBATCH --mem=0
 #SBATCH --time=04:00:00
 # On this signal Lightning saves and requeues, and the next job resumes. Leave time for a step and a save.
+# Any later job in this folder resumes too: delete hpc_ckpt_*.ckpt to start afresh.
 #SBATCH --signal=SIGUSR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append

@@ -1,7 +1,7 @@
 """Write any checkpoint as one ordinary .ckpt or .safetensors file."""
 
 import argparse
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from lightning_zero.checkpoint.storages import Storage
 from lightning_zero.checkpoint.stored_tensor import StoredTensor
 from lightning_zero.checkpoint.views import Elements
 from lightning_zero.cli.exits import Exit, Refusal
-from lightning_zero.cli.reading import add_source, progress_bar, tie, weights_in
+from lightning_zero.cli.reading import add_source, is_optimizer, models_in, optimizers_in, progress_bar, tie, weights_in
 from lightning_zero.engine.options import format_bytes
 
 _DTYPES = {
@@ -76,23 +76,25 @@ class _Counted(Storage):
 def _edited(source: Source, arguments: argparse.Namespace) -> dict[str, Any]:
     checkpoint = as_checkpoint(source.load(not arguments.trust), arguments.source)
     if arguments.weights_only:
-        for key in _TRAINING_STATE:
-            checkpoint.pop(key, None)
+        for key in [key for key, value in checkpoint.items() if key in _TRAINING_STATE or is_optimizer(value)]:
+            del checkpoint[key]
     if arguments.dtype:
-        _convert(weights_in(checkpoint), _DTYPES[arguments.dtype])
+        _convert(models_in(checkpoint).values(), _DTYPES[arguments.dtype])
     if arguments.strip_prefix:
         _strip(checkpoint, arguments.strip_prefix)
     return checkpoint
 
 
-def _convert(weights: dict[str, Any], dtype: torch.dtype) -> None:
+def _convert(models: Iterable[dict[str, Any]], dtype: torch.dtype) -> None:
     converted: dict[Hashable, Tensor] = {}
-    for name, value in list(weights.items()):
+    for weights, name, value in [(each, *entry) for each in models for entry in each.items()]:
         if isinstance(value, Tensor) and value.is_floating_point() and value.dtype is not dtype:
             weights[name] = converted.setdefault(tie(value), StoredTensor(Elements(value, dtype), dtype, value.shape))
 
 
 def _strip(checkpoint: dict[str, Any], prefix: str) -> None:
+    if len(models := models_in(checkpoint)) > 1:
+        raise Refusal(f"--strip-prefix needs one model, and this checkpoint has {', '.join(map(str, models))}.")
     weights = weights_in(checkpoint)
     if not prefix.endswith(".") and any(name.startswith(f"{prefix}.") for name in weights):
         prefix += "."
@@ -105,7 +107,7 @@ def _strip(checkpoint: dict[str, Any], prefix: str) -> None:
     _rename(weights, lambda name: name.removeprefix(prefix))
     # Modules' versions are kept under their names, which lack the last dot.
     _rename(getattr(weights, "_metadata", {}), lambda name: f"{name}.".removeprefix(prefix)[:-1])
-    for optimizer in checkpoint.get("optimizer_states", []):
+    for optimizer in optimizers_in(checkpoint):
         if NAMES in optimizer:
             optimizer[NAMES] = [name.removeprefix(prefix) for name in optimizer[NAMES]]
 

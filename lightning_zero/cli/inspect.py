@@ -12,7 +12,7 @@ from lightning_zero.checkpoint.foreign.deepspeed import DeepSpeedFolder
 from lightning_zero.checkpoint.foreign.fsdp import FsdpFolder
 from lightning_zero.checkpoint.reader import as_checkpoint, open_checkpoint
 from lightning_zero.checkpoint.source import Source
-from lightning_zero.cli.reading import add_source, distinct_tensors, weights_in
+from lightning_zero.cli.reading import add_source, distinct_tensors, optimizers_in, weights_in
 from lightning_zero.engine.options import format_bytes
 
 _FOREIGN: dict[type[Source], str] = {DeepSpeedFolder: "DeepSpeed", FsdpFolder: "FSDP, sharded"}
@@ -57,7 +57,7 @@ def _facts(source: Source, checkpoint: dict[str, Any]) -> dict[str, Any]:
         "step": checkpoint.get("global_step"),
         "elements": dict(elements.most_common()),
         "bytes": sum(tensor.nbytes for tensor in tensors),
-        "optimizers": [_optimizer_facts(each) for each in checkpoint.get("optimizer_states", [])],
+        "optimizers": [_optimizer_facts(each) for each in optimizers_in(checkpoint)],
         "keys": [] if weights is checkpoint else list(checkpoint),
         "tensors": {
             str(name): {"dtype": _dtype_name(value), "shape": list(value.shape)}

@@ -11,7 +11,7 @@ from lightning_zero.checkpoint.errors import CheckpointNotFound
 from lightning_zero.checkpoint.places import OpenFile, Place
 from lightning_zero.checkpoint.reader import read_checkpoint
 from lightning_zero.cli.exits import Exit, Refusal
-from lightning_zero.cli.reading import distinct_tensors, weights_in
+from lightning_zero.cli.reading import distinct_tensors, optimizers_in, weights_in
 from lightning_zero.estimate import ModelSize
 
 _COUNT = re.compile(r"\s*((?:\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d+)?(?:e\+?\d\d?)?)\s*([kmbt]?)\s*", re.IGNORECASE)
@@ -39,7 +39,7 @@ def size_of(model: str, weights_only: bool) -> ModelSize:
             Exit.NOT_FOUND,
         ) from error
     size = _counted([each for each in distinct_tensors(weights_in(checkpoint)) if each.is_floating_point()])
-    entries = (entry for each in checkpoint.get("optimizer_states", []) for entry in each["state"].values())
+    entries = (entry for each in optimizers_in(checkpoint) for entry in each["state"].values())
     moments = [entry["exp_avg"].numel() for entry in entries if "exp_avg" in entry]
     return size._replace(trainable=sum(moments)) if moments else size
 

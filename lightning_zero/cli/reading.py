@@ -24,9 +24,33 @@ def progress_bar(total: int, doing: str) -> tqdm:
     return tqdm(total=total, desc=doing, unit="B", unit_scale=True, leave=False, disable=None)
 
 
+def models_in(checkpoint: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The Trainer's state dict, or those that were given to `fabric.save`. A file of bare weights is its own."""
+    if "state_dict" in checkpoint:
+        return {"state_dict": checkpoint["state_dict"]}
+    return {name: value for name, value in checkpoint.items() if _holds_weights(value)} or {"": checkpoint}
+
+
+def _holds_weights(value: Any) -> bool:
+    """A module's extra state may be anything, and a dictionary of metrics holds only scalars."""
+    entries = value.values() if isinstance(value, dict) else ()
+    return any(isinstance(each, Tensor) and each.ndim > 0 for each in entries)
+
+
 def weights_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """A file of bare weights is its own state dict."""
-    return checkpoint.get("state_dict", checkpoint)
+    """The one model's own state dict, or else a new one in which each model's name is a prefix."""
+    models = models_in(checkpoint)
+    if len(models) == 1:
+        return next(iter(models.values()))
+    return {f"{model}.{name}": value for model, weights in models.items() for name, value in weights.items()}
+
+
+def is_optimizer(value: Any) -> bool:
+    return isinstance(value, dict) and "param_groups" in value
+
+
+def optimizers_in(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
+    return [*checkpoint.get("optimizer_states", []), *filter(is_optimizer, checkpoint.values())]
 
 
 def tie(tensor: Tensor) -> Hashable:

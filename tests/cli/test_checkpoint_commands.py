@@ -184,3 +184,23 @@ def test_it_runs_as_a_program(tmp_path):
         [sys.executable, "-m", "lightning_zero.cli", "verify", "x"], cwd=tmp_path, capture_output=True
     )
     assert done.returncode == 3 and len(done.stderr.splitlines()) == 1
+
+
+def test_the_models_and_optimizers_of_a_fabric_checkpoint_are_found(command, tmp_path):
+    model, source = torch.nn.Linear(3, 2), tmp_path / "fabric.ckpt"
+    optimizer = torch.optim.Adam([model.weight])
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
+    state = {"model": model.state_dict(), "adam": optimizer.state_dict(), "metrics": {"loss": torch.tensor(1.0)}}
+    torch.save(state, source)
+    assert "8 parameters, 6 trainable" in command("estimate", source)
+    facts = json.loads(command("inspect", source, "--json"))
+    assert list(facts["tensors"]) == ["weight", "bias"] and len(facts["optimizers"]) == 1
+
+    torch.save({**state, "critic": torch.nn.Linear(2, 1).state_dict()}, source)
+    assert "critic.weight" in command("inspect", source, "--tensors")
+    assert "model, critic" in command("consolidate", source, tmp_path / "no.ckpt", "--strip-prefix=model", code=2)
+    command("consolidate", source, tmp_path / "half.ckpt", "--dtype=bf16", "--weights-only")
+    half = torch.load(tmp_path / "half.ckpt")
+    assert list(half) == ["model", "metrics", "critic"] and half["critic"]["bias"].dtype is torch.bfloat16
+    assert half["model"]["weight"].equal(model.weight.bfloat16())
