@@ -10,7 +10,7 @@ from lightning_zero.engine.options import Offload, format_bytes
 from lightning_zero.session import Session
 
 _PRECISION_PLUGINS = "Precision", "MixedPrecision", "HalfPrecision", "DoublePrecision"
-NAMES: Mapping[str, dict[str, Any]] = {
+_REGISTERED: Mapping[str, dict[str, Any]] = {
     "zero_stage_1": {"stage": 1},
     "zero_stage_2": {"stage": 2},
     "zero_stage_2_offload": {"stage": 2, "offload": "optimizer"},
@@ -41,7 +41,7 @@ class HasSession:
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        for name, arguments in NAMES.items():
+        for name, arguments in _REGISTERED.items():
             strategy_registry.register(name, cls, f"ZeroStrategy with {arguments}", override=True, **arguments)
 
     def __repr__(self) -> str:

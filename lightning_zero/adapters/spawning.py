@@ -18,6 +18,7 @@ class ReturnsWholeWeights:
         return super()._collect_rank_zero_results(trainer, results)  # type: ignore[misc]
 
     def _recover_results_in_main_process(self, worker_output: Any, trainer: Any) -> None:
+        trainer.lightning_module.trainer = trainer  # the strategy finds it there when the parent saves a checkpoint
         if worker_output.weights_path is not None:
             trainer.lightning_module.configure_model()  # or the parent has no layers to load the weights into
         super()._recover_results_in_main_process(worker_output, trainer)  # type: ignore[misc]

@@ -59,6 +59,8 @@ def _build_on_meta(place: Place) -> list[Tensor]:
     file = OpenFile(place)
     try:
         fields = json.loads(file.read(0, file.size))
+        if fields.get("model_type") not in transformers.CONFIG_MAPPING:
+            raise ValueError(f"version {transformers.__version__} knows no model_type {fields.get('model_type')!r}")
         config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
         build = getattr(transformers, config.architectures[0]) if config.architectures else None
         with torch.device("meta"):

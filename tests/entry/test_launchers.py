@@ -60,8 +60,11 @@ if __name__ == "__main__":
         L.seed_everything(7)
         module, saving = Regressor(), ModelCheckpoint(method)
         strategy = ZeroStrategy(offload=True, start_method=method)
-        L.Trainer(strategy=strategy, devices=2, callbacks=[saving], **QUIET).fit(module, batches())
-        torch.save([module.state_dict(), torch.load(saving.best_model_path)["state_dict"]], f"{method}.pt")
+        trainer = L.Trainer(strategy=strategy, devices=2, callbacks=[saving], **QUIET)
+        trainer.fit(module, batches())
+        trainer.save_checkpoint("parent.ckpt")
+        saved = [torch.load(path)["state_dict"] for path in (saving.best_model_path, "parent.ckpt")]
+        torch.save([module.state_dict(), *saved], f"{method}.pt")
 """
     finish(start(tmp_path, script))
     expected = weights_under_ddp()
