@@ -11,8 +11,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.fabric import Fabric
+from lightning.fabric.accelerators import CPUAccelerator
 from ranks import on_ranks, rank
 from scenarios import Regressor, assert_same, batches, mlp, sgd, use_small_units
+from simulated.device import SimulatedAccelerator
+from simulated.runs import Run, assert_no_race, begin
 from torch import nn
 
 import lightning_zero
@@ -22,8 +25,8 @@ from lightning_zero.fabric import ZeroStrategy
 from lightning_zero.sharding.tensor import ShardedTensor
 
 
-def launched(strategy, kind=Fabric):
-    fabric = kind(strategy=strategy, accelerator="cpu", devices=2)
+def launched(strategy, kind=Fabric, accelerator="cpu"):
+    fabric = kind(strategy=strategy, accelerator=accelerator, devices=2)
     fabric.launch()
     fabric.seed_everything(7, verbose=False)
     return fabric
@@ -64,6 +67,30 @@ def test_several_models_and_optimizers_even_inside_init_module():
             state = prepare(fabric)
             assert all(isinstance(p, ShardedTensor) for name in ("first", "second") for p in state[name].parameters())
             assert_same(train(fabric, state), expected)
+
+
+@on_ranks(2)
+def test_offload_inside_init_module_where_new_tensors_land_on_the_device():
+    class Accelerator(CPUAccelerator):
+        setup_device = SimulatedAccelerator.setup_device
+        get_parallel_devices = staticmethod(SimulatedAccelerator.get_parallel_devices)
+
+    begin(Run())
+    results = []
+    for strategy, accelerator in (("ddp", "cpu"), (ZeroStrategy(offload=True), Accelerator())):
+        fabric, model = launched(strategy, accelerator=accelerator), mlp()
+        data = list(fabric.setup_dataloaders(batches(16)))
+        with fabric.init_module():
+            model, optimizer = fabric.setup(model, sgd(model))
+            for x, y in data:
+                fabric.backward(F.mse_loss(model(x), y))
+                optimizer.step()
+                optimizer.zero_grad()
+                fabric.save("saved.ckpt", {"model": model, "optimizer": optimizer})
+                fabric.load("saved.ckpt", {"model": model, "optimizer": optimizer})
+            results.append(full_state_dict(model))
+    assert_no_race("Fabric")
+    assert_same(*results)
 
 
 @on_ranks(2)
