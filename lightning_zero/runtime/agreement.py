@@ -41,6 +41,7 @@ class Demand(NamedTuple):
 class Agreement:
     def __init__(self, link: Link, serve: Callable[[Request, Demand], None], timeout: float) -> None:
         self.timeout = timeout
+        self.collectives_are_queued = False  # the user's return at once and block a stream, as NCCL's do
         self.standing: list[Request] = []  # repeated in every round until their owner withdraws them
         self.failure = ""
         # While an optimizer holds the turn, autograd may gather for it from a GPU's own thread.
@@ -78,16 +79,16 @@ class Agreement:
         """
         with self.present():
             for start in range(0, max(len(requests), 1), _REQUESTS_PER_ROUND):
-                since = time.monotonic()
+                since, issued = time.monotonic(), self._issued()
                 messages: list[Message] = []
                 while True:
                     waited = time.monotonic() - since
-                    urgent = self._impatient or waited > PATIENCE_SECONDS
-                    if wait_for_slow_ranks and waited < self.timeout:
-                        urgent = any(_is_blocked(message, self._issued()) for message in messages)
+                    urgent = any(_is_blocked(message, issued) for message in messages)
+                    if not wait_for_slow_ranks or waited > self.timeout:
+                        urgent = urgent or self._impatient or waited > PATIENCE_SECONDS
                     asked = [*requests[start : start + _REQUESTS_PER_ROUND], *self.standing]
-                    messages = self._round(Message(Stance.ASKING, requests=asked, urgent=urgent))
-                    if _are_served(messages):
+                    messages = self._round(Message(Stance.ASKING, requests=asked, urgent=urgent, issued=issued))
+                    if messages[self._link.rank].stance is Stance.ASKING and _are_served(messages):
                         break
                 self._impatient = not _all_present(messages)
 
@@ -95,7 +96,9 @@ class Agreement:
         """Serves the others until all have come with the same label. Returns each rank's small note."""
         for messages in self._wait(Stance.MEETING, label, note):
             if all(message.stance is Stance.MEETING for message in messages):
-                self._issued_at_meeting += self._issued()
+                # gloo also counts sends and receives, in which ranks may differ. NCCL's counts stay comparable.
+                if label == START or not self.collectives_are_queued:
+                    self._issued_at_meeting += self._issued()
                 self.failure = ""
                 if any(message.label != messages[0].label for message in messages):
                     raise RanksDisagree(f"The ranks cannot go on: {describe(messages)}.")
@@ -152,6 +155,9 @@ class Agreement:
                 self._lost = str(error)
                 raise RankLost(f"{error}. {_LOST_HINT}") from error.__cause__
             self._last_round = time.monotonic()
+            if self.collectives_are_queued:
+                messages = _as_if_blocking(messages)
+                own = messages[self._link.rank]
             if _is_parting(messages):
                 self._lost = f"The ranks have parted: {describe(messages)}"
                 if own.stance is not Stance.LEAVING:
@@ -168,7 +174,8 @@ class Agreement:
         for message in messages:
             for request in dict.fromkeys(message.requests):
                 askers[request] = askers.get(request, 0) + 1
-        all_present = _all_present(messages)
+        is_level = not self.collectives_are_queued or len({message.issued for message in messages}) == 1
+        all_present = is_level and _all_present(messages)
         for request, count in askers.items():
             self._serve(request, Demand(request in own.requests, count == len(messages), all_present))
 
@@ -189,6 +196,18 @@ class Agreement:
                     self._lost = self._lost or f"Serving another rank failed ({type(error).__name__}: {error})"
                 finally:
                     self._turn.release()
+
+
+def _as_if_blocking(messages: list[Message]) -> list[Message]:
+    """A rank that has queued a collective which another has yet to start is absent until that one has.
+
+    Its requests would wait on its stream behind that collective, and hold up the gathers that the other needs first.
+    """
+    least = min((each.issued for each in messages if each.stance < Stance.FAILED), default=0)
+    return [
+        Message(Stance.ABSENT, issued=each.issued) if each.stance is Stance.ASKING and each.issued > least else each
+        for each in messages
+    ]
 
 
 def _all_present(messages: list[Message]) -> bool:

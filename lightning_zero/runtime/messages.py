@@ -34,7 +34,7 @@ class Message(NamedTuple):
     requests: Sequence[Request] = ()
     urgent: bool = False
     failure: str = ""
-    issued: int = 0  # collectives started on the default group since the last meeting
+    issued: int = 0  # collectives started on the default group since a meeting
 
 
 def _shortened(text: str) -> str:
@@ -53,8 +53,8 @@ class Link:
     """Each rank sends its message straight to every other, so each notices a dead peer for itself."""
 
     def __init__(self, group: dist.ProcessGroup, pipes: Pipes | None) -> None:
-        self._group, self._pipes, self._rank = group, pipes, group.rank()
-        self._peers = [peer for peer in range(group.size()) if peer != self._rank]
+        self._group, self._pipes, self.rank = group, pipes, group.rank()
+        self._peers = [peer for peer in range(group.size()) if peer != self.rank]
         self._texts = [bytearray(_MESSAGE_BYTES) for _ in range(group.size())]
         with torch.inference_mode(False):
             self._tensors = [[torch.frombuffer(text, dtype=torch.uint8)] for text in self._texts]
@@ -63,8 +63,8 @@ class Link:
         own = own._replace(label=_shortened(own.label), failure=_shortened(own.failure))
         text = json.dumps(own, separators=(",", ":")).encode().ljust(_MESSAGE_BYTES)
         assert len(text) == _MESSAGE_BYTES, "notes and requests are small; large values go through `World.exchange`"
-        self._texts[self._rank][:] = text
-        peer, works = self._rank, []
+        self._texts[self.rank][:] = text
+        peer, works = self.rank, []
         try:
             if self._pipes:
                 for peer in self._peers:
@@ -75,7 +75,7 @@ class Link:
             else:
                 for peer in self._peers:
                     works.append((peer, self._group.recv(self._tensors[peer], peer, 0)))
-                    works.append((peer, self._group.send(self._tensors[self._rank], peer, 0)))
+                    works.append((peer, self._group.send(self._tensors[self.rank], peer, 0)))
                 for peer, work in works:  # noqa: B007
                     work.wait()
         except (RuntimeError, ConnectionError) as error:

@@ -72,6 +72,7 @@ class World:
             return
         self._agreement.timeout = timeout.total_seconds()
         self._agreement.standing = []
+        self._agreement.collectives_are_queued = not self.device.is_host and "nccl" in dist.get_backend()
         self.meet(START)
         if not self.device.is_host and not self._on_device:
             # Gradients have a communicator to themselves, so that a gather never queues behind them.
