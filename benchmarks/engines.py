@@ -68,6 +68,7 @@ class Zero(Engine):
 
     options: dict[str, Any] = field(default_factory=dict)
     use_spare: bool = False
+    over_network: bool = False  # each rank acts as a host of its own, with one core
 
     @property
     def offloads(self) -> bool:
@@ -75,7 +76,10 @@ class Zero(Engine):
 
     def strategy(self, shape: Shape) -> Strategy:
         from lightning_zero import ZeroStrategy
+        from lightning_zero.runtime import host
 
+        if self.over_network:
+            host.identity, host.usable_cores = lambda: os.environ["RANK"], lambda ranks_on_host: 1
         options = dict(self.options)
         if self.use_spare:
             options["gpu_cache"] = int(shape.spare * shape.count_parameters() / shape.ranks)

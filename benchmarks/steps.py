@@ -20,7 +20,10 @@ from shapes import SHAPES, Shape
 from step_timer import Measurement, measure_steps
 from workload import ENGINES
 
-CPU_ENGINES = "plain ddp zero zero-offload zero-1 zero-2 fsdp2 deepspeed-1 deepspeed-2 deepspeed-3 deepspeed-3-offload"
+CPU_ENGINES = (
+    "plain ddp zero zero-network zero-offload zero-1 zero-2 fsdp2 deepspeed-1 deepspeed-2 deepspeed-3 "
+    "deepspeed-3-offload"
+)
 # Those that leave the host's cores idle go first, while DeepSpeed's extensions compile.
 GPU_ENGINES = (
     "plain zero ddp fsdp2 deepspeed-3 zero-offload zero-cache fsdp2-offload deepspeed-3-offload reflow "

@@ -17,6 +17,7 @@ ENGINES: dict[str, Engine] = {
     "zero": Zero(),
     "zero-1": Zero({"stage": 1}),
     "zero-2": Zero({"stage": 2}),
+    "zero-network": Zero(over_network=True),
     "zero-offload": Zero({"offload": True}),
     "zero-offload-optimizer": Zero({"offload": "optimizer"}),
     "zero-cache": Zero({"offload": True}, use_spare=True),
