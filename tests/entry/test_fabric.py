@@ -25,6 +25,11 @@ from lightning_zero.fabric import ZeroStrategy
 from lightning_zero.sharding.tensor import ShardedTensor
 
 
+class SimulatedFabricAccelerator(CPUAccelerator):
+    setup_device = SimulatedAccelerator.setup_device
+    get_parallel_devices = staticmethod(SimulatedAccelerator.get_parallel_devices)
+
+
 def launched(strategy, kind=Fabric, accelerator="cpu"):
     fabric = kind(strategy=strategy, accelerator=accelerator, devices=2)
     fabric.launch()
@@ -71,13 +76,9 @@ def test_several_models_and_optimizers_even_inside_init_module():
 
 @on_ranks(2)
 def test_offload_inside_init_module_where_new_tensors_land_on_the_device():
-    class Accelerator(CPUAccelerator):
-        setup_device = SimulatedAccelerator.setup_device
-        get_parallel_devices = staticmethod(SimulatedAccelerator.get_parallel_devices)
-
     begin(Run())
     results = []
-    for strategy, accelerator in (("ddp", "cpu"), (ZeroStrategy(offload=True), Accelerator())):
+    for strategy, accelerator in (("ddp", "cpu"), (ZeroStrategy(offload=True), SimulatedFabricAccelerator())):
         fabric, model = launched(strategy, accelerator=accelerator), mlp()
         data = list(fabric.setup_dataloaders(batches(16)))
         with fabric.init_module():
