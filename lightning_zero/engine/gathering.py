@@ -197,10 +197,10 @@ class Gatherer:
         return held
 
     def _upload(self, local: Tensor, dtype: torch.dtype) -> Tensor:
-        with profiled("copy"):
-            if local.device.type != self._device.target.type:
+        if local.device.type != self._device.target.type:
+            with profiled("copy"):
                 local = self._device.empty(len(local), local.dtype).copy_(local, non_blocking=True)
-            return local if local.dtype is dtype else self._device.empty(len(local), dtype).copy_(local)
+        return local if local.dtype is dtype else self._device.empty(len(local), dtype).copy_(local)
 
     def _gather(self, unit: Unit, dtype: torch.dtype, local: Tensor) -> _Held:
         device, layout = self._device, unit.layout

@@ -105,7 +105,8 @@ class Reducer:
         if slab.unit.on_host and not device.is_host:
             out = device.empty(len(buffer), buffer.dtype)
             if add:  # adding on the device keeps the norm there too, and costs the host less than adding itself
-                out.copy_(buffer, non_blocking=True)
+                with profiled("copy"):
+                    out.copy_(buffer, non_blocking=True)
         # On a GPU the sums of squares come free with this pass. On a CPU they wait until someone asks.
         slab.measured = not device.is_host
         stats = slab.stats if slab.measured else None

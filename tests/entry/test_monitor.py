@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+import torch
 from lightning.pytorch.loggers import Logger
 from ranks import on_ranks
 from simulated.device import SimulatedDevice
@@ -52,8 +53,11 @@ def last_step(run):
 
 @on_ranks(2)
 def test_copy_time_is_the_time_that_the_link_was_busy():
-    for run in (Run(), Run(stage=2, offload="optimizer", precision="bf16-mixed")):
+    for run in (Run(accumulate=2), Run(stage=2, offload="optimizer", precision="bf16-mixed")):
         metrics, copied = last_step(run)
         assert copied > 0 and metrics["zero/copy_ms"] == pytest.approx(copied)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        fit(Run(steps=1))
+    assert "zero::copy" in {event.name for event in profile.events()}
     metrics, copied = last_step(Run(offload=False))
     assert copied == 0 and "zero/copy_ms" not in metrics

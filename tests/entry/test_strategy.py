@@ -125,7 +125,7 @@ def test_long_builds_saves_and_loads_show_progress_only_with_the_progress_bar():
 def test_the_profiler_shows_named_ranges():
     with torch.profiler.profile() as profile:
         fitted(limit_train_batches=2)(zero())
-    assert {f"zero::{name}" for name in ("gather", "reduce", "copy", "update")} <= {e.name for e in profile.events()}
+    assert {f"zero::{name}" for name in ("gather", "reduce", "update")} <= {e.name for e in profile.events()}
 
 
 @on_ranks(1)
