@@ -14,23 +14,27 @@ from lightning_zero.engine.memory import BuildWatch
 from lightning_zero.engine.options import Offload, Options
 from lightning_zero.engine.recompute import start_recomputing, stop_recomputing
 from lightning_zero.engine.sweep import leaving_out_uneven, named_parameters, sweep
-from lightning_zero.optim.binding import Binding, refuse_unsupported, report_state_on, steppers
+from lightning_zero.optim.binding import Binding, report_state_on, steppers
 from lightning_zero.optim.recipes import count_moments
 from lightning_zero.optim.updates import Updater
 from lightning_zero.runtime.device import HOST
 from lightning_zero.runtime.world import World
-from lightning_zero.sharding import pointers, shard
+from lightning_zero.sharding import handover, pointers, shard
 from lightning_zero.sharding.adoption import report_device
 from lightning_zero.sharding.init_context import sharded_init
 from lightning_zero.sharding.tensor import ShardedTensor
 
 
 class Session:
-    def __init__(self, world: World, options: Options, report: Callable[[str], None]) -> None:
-        """`report` tells the user of something slow."""
+    def __init__(
+        self, world: World, options: Options, report: Callable[[str], None], always_averages: bool = True
+    ) -> None:
+        """`report` tells the user of something slow. Unless `always_averages`, only `averaging` shares gradients."""
+        self._always_averages = always_averages
         self.world, self.options, self._report = world, options, report
         self.engine: Engine | None = None
         self._modules: Mapping[str, nn.Module] = {}
+        self._given: list[Any] = []  # the user's optimizers, which may wrap others
         self._optimizers: list[Optimizer] = []
         self._bindings: list[Binding] = []
         self._workload = Workload()
@@ -39,6 +43,7 @@ class Session:
         self._known: set[int] = set()
         self._may_have_changed = False
         shard.prepare(world)
+        handover.guard_data_assignment()
 
     @property
     def _place(self) -> torch.device:
@@ -67,9 +72,7 @@ class Session:
 
     def start(self, optimizers: Sequence[Any], autocast: bool, accumulates: bool) -> None:
         """Collective. Builds the engine for the modules given to `shard`."""
-        for optimizer in optimizers:
-            refuse_unsupported(optimizer)
-        self._optimizers = [each for optimizer in optimizers for each in steppers(optimizer)]
+        self._given, self._optimizers = list(optimizers), steppers(optimizers)
         self._workload = Workload(autocast=autocast, accumulates=accumulates)
         self._attach()
         assert self.engine is not None
@@ -97,6 +100,7 @@ class Session:
         with world.lockstep("setting up the engine"):
             self.engine = Engine(world, self.options, model, parameters, self._workload, self._report)
         stack.callback(self.engine.close)
+        self.engine.backward.averages = self._always_averages
         updater = Updater(world)
         stack.callback(updater.close)
         self._bindings = [Binding(optimizer, self.engine, updater) for optimizer in self._optimizers]
@@ -132,11 +136,16 @@ class Session:
             self._attach()
         self.engine.backward.accumulating = accumulating
 
-    def prepare_step(self, find_modules: Callable[[], Mapping[str, nn.Module]] | None = None) -> None:
+    def prepare_step(
+        self, find_modules: Callable[[], Mapping[str, nn.Module]] | None = None, optimizers: list[Any] | None = None
+    ) -> None:
         """Collective, before each training step and outside `optimizer.step`. `find_modules` finds later copies."""
         if self._may_have_changed and find_modules is not None:
             self._modules = find_modules()
-        if any(self.world.meet("a training batch", self._has_changed())):
+        changed = self._has_changed()
+        if optimizers is not None and optimizers != self._given:
+            self._given, self._optimizers, changed = list(optimizers), steppers(optimizers), True
+        if any(self.world.meet("a training batch", changed)):
             self._rebuild()
 
     @contextmanager
@@ -156,8 +165,19 @@ class Session:
     def backward(self, loss: Tensor) -> Iterator[None]:
         assert self.engine is not None
         self.engine.backward.watch(loss)
-        with self.computing():
+        with self.averaging(), self.computing():
             yield
+
+    @contextmanager
+    def averaging(self) -> Iterator[None]:
+        """Brackets code whose backward passes every rank runs."""
+        assert self.engine is not None
+        backward = self.engine.backward
+        earlier, backward.averages = backward.averages, True
+        try:
+            yield
+        finally:
+            backward.averages = earlier
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -202,7 +222,7 @@ class Session:
                 _to_host(parameter)
         for optimizer in self._optimizers:
             report_state_on(optimizer, HOST)
-        self._modules, self._optimizers = {}, []
+        self._modules, self._given, self._optimizers = {}, [], []
 
 
 def _to_host(parameter: ShardedTensor) -> None:

@@ -91,7 +91,7 @@ class TrainerHooks(HasSession, CheckpointHooks):
         super().setup_distributed()
         progress.enabled = self.is_global_zero and self._trainer.progress_bar_callback is not None
         world = start_world(self.root_device, self._timeout or default_pg_timeout)
-        self._session, self._all_finished = Session(world, self.options, rank_zero_warn), False
+        self._session, self._all_finished = Session(world, self.options, rank_zero_warn, always_averages=False), False
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
@@ -125,13 +125,13 @@ class TrainerHooks(HasSession, CheckpointHooks):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
-        self.session.prepare_step(lambda: _model_and_copies(self._trainer))
+        self.session.prepare_step(lambda: _model_and_copies(self._trainer), list(self.optimizers))
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self.lightning_module is not None
         averages = self.lightning_module.automatic_optimization and not self._engine.backward.accumulating
         self._engine.replicas.sync_buffers(again_next_time=averages)
-        with self.session.computing("training"):
+        with self.session.averaging(), self.session.computing("training"):
             return super().training_step(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -159,7 +159,8 @@ class TrainerHooks(HasSession, CheckpointHooks):
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return super().optimizer_step(*args, **kwargs)
+            with self.session.averaging():
+                return super().optimizer_step(*args, **kwargs)
         finally:
             self.session.abandon_step()
 

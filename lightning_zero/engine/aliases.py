@@ -1,7 +1,9 @@
 """Tensors that share memory with a parameter. A shard has one owner, so such parameters stay whole on every rank."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -58,13 +60,19 @@ def overlapping(tensors: Iterable[Tensor]) -> set[int]:
     return found
 
 
-def plain_attributes(modules: Iterable[nn.Module], device: torch.device) -> dict[int, list[Tensor]]:
-    """The tensors on `device` that modules hold without registering them, by the address of their storage."""
-    found = defaultdict(list)
-    for module in modules:
-        for value in vars(module).values():
-            if _has_memory(value) and value.device == device and value.is_leaf and not isinstance(value, nn.Parameter):
-                found[value.untyped_storage().data_ptr()].append(value)
+def plain_views(parameters: Iterable[Tensor], device: torch.device) -> dict[int, list[Tensor]]:
+    """The tensors that share a plain parameter's memory on `device`, by the address of their storage.
+
+    They may be anywhere, as a kept `state_dict()` is, so the collector is asked, but only if there are any.
+    """
+    plain = (each for each in parameters if _has_memory(each) and each.device == device)
+    found: dict[int, list[Tensor]] = {
+        each.untyped_storage().data_ptr(): [] for each in plain if internals.storage_users(each) > 1
+    }
+    for each in gc.get_objects() if found else ():
+        if type(each) is Tensor and _has_memory(each) and each.device == device and each.is_leaf:
+            with suppress(RuntimeError):  # the tensors of `torch.func` have no storage
+                found.get(each.untyped_storage().data_ptr(), []).append(each)
     return found
 
 

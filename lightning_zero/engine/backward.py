@@ -33,6 +33,7 @@ class _Pending:
 class Backward:
     def __init__(self, world: World, ledger: Ledger, replicas: Replicas, reduces_every_pass: bool) -> None:
         self.accumulating = False  # more backward passes will follow before the next step
+        self.averages = True  # or else a pass is this rank's own affair, as outside DDP's training step
         self.on_begin: Callable[[], None] = lambda: None
         self._world, self._ledger, self._replicas = world, ledger, replicas
         self._reduces_every_pass = reduces_every_pass
@@ -42,6 +43,7 @@ class Backward:
         self._id = world.register(self)
         self._accumulators: dict[int, tuple[Node, Gradients, int]] = {}
         self._handles: list[Any] = []
+        self._made_by_autograd: set[int] = set()  # whose whole gradients may share memory with each other only
         self.reset()
         for slab in ledger.slabs:
             for index, parameter in enumerate(slab.unit.parameters):
@@ -54,6 +56,7 @@ class Backward:
         self._incomplete: list[Gradients] = []
         self._ready: list[Gradients] = []
         self._kept_local: list[Tensor] = []  # at stage 1, between steps, autograd accumulates as it always does
+        self._assigned: list[tuple[Tensor, Callable[[], Tensor | None]]] = []  # plain `.grad`s, while others hold them
         self._reduced: set[Gradients] = set()
         self._used = np.zeros(len(self._ledger.local), bool)
         self._world.offer([])
@@ -83,7 +86,7 @@ class Backward:
         """Takes gradients before autograd widens them. Casts get their autograd node only after dispatch."""
         casts, self._casts = self._casts, []
         for cast, parameter in casts:
-            if cast.grad_fn is not None:
+            if cast.grad_fn is not None and not internals.version(cast):  # after an edit, the node is the edit's
                 cast.grad_fn.register_prehook(partial(_call, weakref.WeakMethod(self._arrive_narrow), id(parameter)))
 
     def watch(self, loss: Tensor) -> None:
@@ -105,11 +108,20 @@ class Backward:
             for index, parameter in enumerate(slab.unit.parameters):
                 if not slab.holds(index, grad := parameter.grad):
                     slab.retire(index)
-                    if grad is not None and not (self._stays_local and type(grad) is not ShardedTensor):
+                    stays = self._stays_local and type(grad) is not ShardedTensor
+                    if grad is not None and not stays and type(parameter) is ShardedTensor:
                         parameter.grad = None
-                        self._add(slab, index, grad)
+                        if type(grad) is Tensor and grad.layout is torch.strided:
+                            self._assigned.append((parameter, self._while_held(parameter, grad)))
+                        self._add(slab, index, grad.detach())
         self._world.meet("backward")
         self.on_begin()
+
+    def _while_held(self, parameter: Tensor, grad: Tensor) -> Callable[[], Tensor | None]:
+        """A `.grad` that the user keeps, or has cut from a flat buffer, must stay the tensor that backward adds to."""
+        is_cut = id(parameter) not in self._made_by_autograd and internals.storage_users(grad) > 1
+        self._made_by_autograd.discard(id(parameter))
+        return (lambda: grad) if is_cut else weakref.ref(grad)
 
     def _add(self, slab: Gradients, index: int, grad: Tensor) -> None:
         unit = slab.unit
@@ -127,7 +139,9 @@ class Backward:
 
     def _arrive_narrow(self, key: int, grads: tuple[Tensor | None]) -> tuple[None] | None:
         node, slab, index = self._accumulators.get(key, (None, None, 0))
-        if node is None or slab is None or grads[0] is None or torch.is_grad_enabled() or self._stays_local:
+        if node is None or slab is None or grads[0] is None or torch.is_grad_enabled():
+            return None
+        if self._stays_local or not self.averages:
             return None
         if self._world.device.is_on_side_stream():  # only autograd knows how to bring it to the default stream
             return None
@@ -141,9 +155,14 @@ class Backward:
     def _arrive(self, key: int, grads: tuple[Tensor | None]) -> tuple[None] | None:
         _, slab, index = self._accumulators[key]
         parameter = slab.unit.parameters[index]
+        if not self.averages:
+            internals.after_backward(partial(_call_accumulation_hooks, [parameter]))
+            return None
         self._begin()
         if self._stays_local and type(parameter.grad) is not ShardedTensor:
             self._kept_local.append(parameter)
+            if parameter.grad is None:
+                self._made_by_autograd.add(key)
             return None
         if grads[0] is not None and parameter.requires_grad:
             self._add(slab, index, self._private(grads[0]))
@@ -213,10 +232,13 @@ class Backward:
                 self._replicas.average_gradients()
             world.mark_written()
         changed = self._kept_local + self._publish(used.tolist())
+        assigned = self._assigned
         self.reset()
-        for parameter in changed:
-            for hook in tuple(vars(parameter).get(ACCUMULATION_HOOKS, {}).values()):
-                hook(parameter)
+        for parameter, reference in assigned:
+            if (grad := reference()) is not None:
+                grad.detach().copy_(parameter.grad)  # type: ignore[arg-type]
+                parameter.grad = grad
+        _call_accumulation_hooks(changed)
 
     def _publish(self, used: list[Any]) -> list[Tensor]:
         changed: list[Tensor] = []
@@ -228,6 +250,12 @@ class Backward:
                         slab.publish(index)
                     changed.append(parameter)
         return changed
+
+
+def _call_accumulation_hooks(parameters: list[Tensor]) -> None:
+    for parameter in parameters:
+        for hook in tuple(vars(parameter).get(ACCUMULATION_HOOKS, {}).values()):
+            hook(parameter)
 
 
 def _call(method: weakref.WeakMethod, key: int, grads: Any) -> Any:

@@ -1,6 +1,5 @@
 """Where reduced gradients are kept. Clipping and unscaling them takes no pass over their values."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,7 +41,6 @@ class Gradients(Slab):
         self.factor: Factor | None = None
         self.measured = True
         self.dirty: set[int] = set()  # members whose part of the buffer may not be zero
-        self._sources: dict[int, weakref.ref[Source]] = {}
         for index, numel in enumerate(unit.layout.numels):
             self.house(index, Shard(unit.world, numel, unit.dtype))
 
@@ -52,18 +50,16 @@ class Gradients(Slab):
 
     def publish(self, index: int) -> None:
         parameter, source = self.unit.parameters[index], Source(self.shards[index])
-        self._sources[index] = weakref.ref(source)
         parameter.grad = wrap(source, parameter.window, parameter.device)
 
     def retire(self, index: int) -> None:
         """The member's `.grad` is gone, but someone may have kept the tensor."""
-        if (reference := self._sources.pop(index, None)) and (source := reference()):
+        if source := self.shards[index].shown_by():
             source.freeze(self.unit.device.target)
 
     def is_in_use(self, index: int) -> bool:
         """Whether a tensor still shows this member's values, as `.grad` or set aside."""
-        reference = self._sources.get(index)
-        return self.holds(index, self.unit.parameters[index].grad) or bool(reference and reference())
+        return self.shards[index].shown_by() is not None
 
     def _scale(self) -> Tensor | float:
         assert self.factor is not None

@@ -1,7 +1,8 @@
 """What stays whole on every rank and behaves as under DDP: buffers, and parameters that cannot be sharded."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,36 @@ from torch import Tensor, nn
 from lightning_zero import torch_internals as internals
 from lightning_zero.runtime.world import World
 from lightning_zero.sharding.tensor import ShardedTensor
+
+
+def _unwrapped(tensors: Iterable[Any]) -> Iterator[Tensor]:
+    """Quantised weights, such as torchao's, have few operators, and keep their values in plain tensors."""
+    for tensor in tensors:
+        if hasattr(tensor, "__tensor_flatten__") and not isinstance(tensor, ShardedTensor):
+            yield from _unwrapped(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        elif isinstance(tensor, Tensor):
+            yield tensor
+
+
+def _together(tensors: Iterable[Tensor], collective: Callable[[Tensor], object]) -> None:
+    """Runs an in-place collective once for each dtype and device."""
+    alike = defaultdict(list)
+    for tensor in _unwrapped(tensors):
+        if tensor.numel() and tensor.layout is torch.strided:
+            alike[tensor.dtype, tensor.device].append(tensor.data)  # `.data` leaves saved tensors usable
+    for group in alike.values():
+        with torch.inference_mode(False):
+            flat = torch.cat([tensor.reshape(-1) for tensor in group])
+        collective(flat)
+        with torch.inference_mode():  # a buffer that was replaced during validation can be written only so
+            for tensor, values in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
+                tensor.copy_(values.view_as(tensor))
+
+
+def broadcast(world: World, tensors: Iterable[Tensor]) -> None:
+    """Collective, straight after a meeting. Gives plain tensors rank 0's values."""
+    if world.size > 1:
+        _together(tensors, lambda flat: world.collectives(flat.device).broadcast(flat.view(torch.uint8))())
 
 
 class Replicas:
@@ -36,36 +67,15 @@ class Replicas:
                 self.broadcast_buffers()
         self._buffers_are_due = again_next_time
 
-    def _together(self, tensors: Iterable[Tensor], collective: Callable[[Tensor], object]) -> None:
-        """Runs an in-place collective once for each dtype and device."""
-        alike = defaultdict(list)
-        for tensor in tensors:
-            if tensor.numel() and tensor.layout is torch.strided:
-                alike[tensor.dtype, tensor.device].append(tensor.data)  # `.data` leaves saved tensors usable
-        for group in alike.values():
-            with torch.inference_mode(False):
-                flat = torch.cat([tensor.reshape(-1) for tensor in group])
-            collective(flat)
-            with torch.inference_mode():  # a buffer that was replaced during validation can be written only so
-                for tensor, values in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
-                    tensor.copy_(values.view_as(tensor))
-
-    def _broadcast(self, tensors: Iterable[Tensor]) -> None:
-        if self._world.size > 1:
-            self._together(
-                tensors, lambda flat: self._world.collectives(flat.device).broadcast(flat.view(torch.uint8))()
-            )
-
     def broadcast_buffers(self) -> None:
         """Collective, straight after a meeting."""
-        self._broadcast(
-            buffer for table, name in self._buffers if (buffer := dict(table.items()).get(name)) is not None
-        )
+        buffers = (dict(table.items()).get(name) for table, name in self._buffers)
+        broadcast(self._world, (buffer for buffer in buffers if buffer is not None))
 
     def broadcast_parameters(self) -> None:
         """Collective, straight after a meeting."""
         for parameter in self._parameters:
-            self._broadcast([parameter])
+            broadcast(self._world, [parameter])
 
     def average_gradients(self) -> None:
         """Collective. A gradient stays None if no rank has one."""
@@ -76,7 +86,7 @@ class Replicas:
         used = [each for each, *have in zip(self._parameters, *reports, strict=True) if any(have)]
         for parameter in used:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-        self._together(
+        _together(
             (each.grad for each in used if each.grad is not None),
             lambda flat: world.collectives(flat.device, "gradients").all_reduce(flat.div_(world.size))(),
         )

@@ -47,7 +47,7 @@ def sweep(world: World, modules: Mapping[str, nn.Module], place: torch.device) -
     # Moving to another device parts tensors that share memory, here as under DDP.
     whole = aliases.overlapping(each for each in (*parameters.values(), *buffers) if each.device == target)
     whole |= _keep_scripted_whole(members)
-    views = aliases.plain_attributes(members, target)
+    views = aliases.plain_views((each for each in parameters.values() if id(each) not in whole), target)
     for name, parameter in parameters.items():
         if isinstance(parameter, ShardedTensor):
             report_device(parameter, target)

@@ -1,5 +1,6 @@
 """Attaches to the user's own optimizer through its hooks. Its step then runs in lockstep, on slices."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from lightning_zero import torch_internals as internals
 from lightning_zero.engine.engine import Engine
 from lightning_zero.optim import masters
+from lightning_zero.optim.consensus import Consensus
 from lightning_zero.optim.fused import FusedStep
 from lightning_zero.optim.recipes import recipe_for
 from lightning_zero.optim.updates import Updater
@@ -22,14 +24,20 @@ _QUANTISING_PACKAGES = "bitsandbytes", "torchao"
 _ALREADY_DISTRIBUTED = "torch.distributed.optim", "deepspeed", "apex"
 
 
-def steppers(optimizer: Any) -> list[Optimizer]:
-    """The optimizer, or else the ones that it wraps without having called `Optimizer.__init__`."""
-    if "param_groups" in vars(optimizer) and "_optimizer_step_pre_hooks" in vars(optimizer):
-        return [optimizer]
-    return [each for value in vars(optimizer).values() if isinstance(value, Optimizer) for each in steppers(value)]
+def steppers(optimizers: Iterable[Any]) -> list[Optimizer]:
+    """The optimizers and those that they wrap, less any that has no hooks for want of `Optimizer.__init__`."""
+    found = list(dict.fromkeys(optimizers))
+    for optimizer in found:
+        _refuse_unsupported(optimizer)
+        found += [each for each in _wrapped_by(optimizer) if each not in found]
+    return [each for each in found if {"param_groups", "_optimizer_step_pre_hooks"} <= vars(each).keys()]
 
 
-def refuse_unsupported(optimizer: Optimizer) -> None:
+def _wrapped_by(optimizer: Any) -> list[Optimizer]:
+    return list({each: None for each in vars(optimizer).values() if isinstance(each, Optimizer)})
+
+
+def _refuse_unsupported(optimizer: Optimizer) -> None:
     name, modules = type(optimizer).__name__, [kind.__module__ for kind in type(optimizer).__mro__]
     if isinstance(optimizer, torch.optim.SparseAdam):
         raise TypeError("ZeroStrategy makes sparse gradients dense, which SparseAdam refuses. Use torch.optim.Adam.")
@@ -43,6 +51,7 @@ def refuse_unsupported(optimizer: Optimizer) -> None:
 class Binding:
     def __init__(self, optimizer: Optimizer, engine: Engine, updater: Updater) -> None:
         self._optimizer, self._engine = optimizer, engine
+        self._consensus = Consensus(optimizer, engine.world)
         self._scope = ExitStack()
         self._depth = 0  # a subclass's step runs the hooks again when it calls its parent's
         self._loaded: dict[Tensor, dict[str, Tensor]] = {}
@@ -77,9 +86,9 @@ class Binding:
 
     def _enter(self) -> None:
         world = self._engine.world
-        self._scope.enter_context(world.lockstep("the optimizer step"))
+        self._scope.enter_context(self._consensus.lockstep("the optimizer step"))
         self._scope.enter_context(world.uninterrupted())
-        if self._engine.options.master_weights:
+        if self._engine.options.master_weights and not _wrapped_by(self._optimizer):  # the inner one keeps them
             fusable = self._fused.fusable if self._fused else lambda group: set()
             self._scope.enter_context(masters.standing_in(self._optimizer, fusable))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_zero import torch_internals as internals
-from lightning_zero.sharding import elementwise, writes
+from lightning_zero.sharding import elementwise, handover, writes
 from lightning_zero.sharding.operands import Args, Kwargs, borrowed
 from lightning_zero.sharding.shard import lazy_cast
 from lightning_zero.sharding.tensor import ShardedTensor, Window, wrap
@@ -55,6 +55,8 @@ def view(op: Op, args: Args, kwargs: Kwargs) -> Any:
             return view(op, args, kwargs)
     source, window, device = base._zero
     if op is _DETACH:
+        if not source.shard.world.computing and (kind := handover.subclass_being_made()):
+            return base.whole().as_subclass(kind)
         return wrap(source, window, device)
     rest = tuple([tuple(each) if type(each) is list else each for each in args[1:]])
     numel = source.shard.numel * source.dtype.itemsize // window.dtype.itemsize
@@ -121,6 +123,12 @@ def each_alone(op: Op, args: Args, kwargs: Kwargs) -> Any:
     return [read(op, ([tensor], *args[1:]), kwargs)[0] for tensor in args[0]]
 
 
+def batch_norm(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    running_mean, running_var, training = args[3:6]
+    updates_a_shard = training and ShardedTensor in (type(running_mean), type(running_var))
+    return (writes.write if updates_a_shard else read)(op, args, kwargs)
+
+
 def reshapes_in_place(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if type(args[0]) is not ShardedTensor:
         return op(args[0], *(each.whole() if type(each) is ShardedTensor else each for each in args[1:]), **kwargs)
@@ -143,8 +151,12 @@ def reshapes_in_place(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 def _rule_for(op: Op) -> Rule:
     packet, schema = op.overloadpacket, internals.schema(op)
+    if op is handover.CAN_TAKE_DATA:
+        return lambda _, args, kwargs: handover.can_take_data(*args)
     if decomposed := internals.decomposition(op):
         return lambda _, args, kwargs: decomposed(*args, **kwargs)
+    if packet in (aten._conj, aten._neg_view):  # they set a flag, which a window does not have
+        return lambda _, args, kwargs: op(args[0].whole())
     if op.is_view or packet in _UNDECLARED_VIEWS:
         return view
     if torch.Tag.inplace_view in op.tags or packet is aten.set_:
@@ -154,6 +166,8 @@ def _rule_for(op: Op) -> Rule:
     if any(each.name == "scalars" and str(each.type) == "Tensor" for each in schema.arguments):
         # `_foreach_addcmul` and its kin, with their scalars in one plain vector.
         return lambda _, args, kwargs: packet.ScalarList(*args[:-1], args[-1].tolist(), **kwargs)
+    if op in writes.BATCH_NORMS:
+        return batch_norm
     if schema.is_mutable or op.namespace == "c10d":
         return writes.write
     if packet is aten._to_copy:

@@ -27,7 +27,7 @@ class Home(Protocol):
 class Shard:
     """All ranks must create the same shards in the same order."""
 
-    __slots__ = ("__weakref__", "dtype", "home", "id", "index", "numel", "offered", "slice", "span", "world")
+    __slots__ = ("__weakref__", "dtype", "home", "id", "index", "latest", "numel", "offered", "slice", "span", "world")
 
     def __init__(self, world: World, numel: int, dtype: torch.dtype, local: Tensor | None = None) -> None:
         self.world, self.numel, self.dtype = world, numel, dtype
@@ -36,12 +36,18 @@ class Shard:
         self.home: Home | None = None
         self.index = 0
         self.offered: Tensor | None = None  # a whole on its way into or out of a collective
+        self.latest: weakref.ref[Source] | None = None
         self.id = world.register(self)
 
     @classmethod
     def empty(cls, world: World, numel: int, dtype: torch.dtype, place: torch.device) -> "Shard":
         start, stop = span(numel, world.size, world.rank)
         return cls(world, numel, dtype, allocate(stop - start, dtype, place))
+
+    def shown_by(self) -> "Source | None":
+        """The source of the tensors that still show this shard, if there are any."""
+        source = self.latest and self.latest()
+        return source if source and source.is_shard else None
 
     def read(self) -> Tensor:
         """This rank's slice, not to be written to."""
@@ -173,6 +179,8 @@ class Source:
         self.frozen: Tensor | None = None
         self.is_weight = False  # then only a parameter, and no view of one, may give the shard new values by `.data =`
         self.donor: weakref.ref[Source] | None = None  # the source that `.data =` copied into this one
+        if dtype is None:
+            shard.latest = weakref.ref(self)
 
     @property
     def is_shard(self) -> bool:

@@ -28,7 +28,8 @@ class Window(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype, internals.is_dense(tensor))
 
     def on(self, flat: Tensor) -> Tensor:
-        flat = flat.view(self.dtype) if flat.dtype is not self.dtype else flat
+        if flat.dtype is not self.dtype:  # a wider dtype may not divide the whole
+            flat = flat[: len(flat) - flat.nbytes % self.dtype.itemsize // flat.itemsize].view(self.dtype)
         return flat.as_strided(self.shape, self.stride, flat.storage_offset() + self.offset)
 
     def orders_like(self, other: "Window | Tensor") -> bool:
@@ -195,6 +196,9 @@ class ShardedTensor(Tensor):
     def tolist(self) -> Any:
         return self.whole().tolist()
 
+    def __float__(self) -> float:
+        return float(self.borrow())  # `torch.tensor([a, b])` calls this with dispatch turned off
+
     def share_memory_(self) -> "ShardedTensor":
         return self
 
@@ -224,8 +228,13 @@ class ShardedTensor(Tensor):
                 announce_plain(result)
         return memo[id(self)]
 
+    def __copy__(self) -> Tensor:
+        result = self.detach().requires_grad_(self.requires_grad)
+        vars(result).update(user_attributes(self))
+        return nn.Parameter(result, self.requires_grad) if isinstance(self, nn.Parameter) else result
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self.shard.world.size > 1:
+        if self.shard.world.size > 1 and self.source.is_shard:
             raise RuntimeError(
                 "A sharded tensor cannot be pickled, since this rank holds only a slice of it. Call "
                 "`lightning_zero.full_state_dict(module)` on every rank and save its result, or call "

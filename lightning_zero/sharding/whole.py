@@ -36,7 +36,7 @@ def _copied_to_host(state: dict[str, Any]) -> dict[str, Any]:
             key = value.source, value.window
             state[name] = tied[key] = tied[key] if key in tied else value.whole(HOST)
         elif isinstance(value, Tensor):
-            state[name] = value.to(HOST, copy=True)
+            state[name] = value.clone() if value.is_cpu else value.to(HOST)
     return state
 
 

@@ -20,6 +20,8 @@ from lightning_zero.torch_internals import Op
 
 aten = torch.ops.aten
 _OVERWRITES = {aten.normal_, aten.uniform_, aten.fill_, aten.zero_, aten.copy_, aten._foreach_copy_}
+# In training they update their running statistics without saying so.
+BATCH_NORMS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
 
 
 @functools.cache
@@ -27,7 +29,11 @@ def _written_arguments(op: Op) -> list[tuple[int, str]]:
     arguments = list(enumerate(internals.schema(op).arguments))
     if op.namespace == "c10d":  # these write to their first argument without saying so
         return [] if op.overloadpacket.__name__ == "send" else [(0, arguments[0][1].name)]
-    return [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]
+    return [
+        (index, each.name)
+        for index, each in arguments
+        if (each.alias_info and each.alias_info.is_write) or (op in BATCH_NORMS and each.name.startswith("running_"))
+    ]
 
 
 def written(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:

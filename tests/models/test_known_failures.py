@@ -3,16 +3,18 @@
 import contextlib
 import gc
 import io
+import os
 
 import lightning as L
 import pytest
 import torch
 import transformers as hf
 from lightning.pytorch.callbacks import ModelCheckpoint
-from ranks import on_ranks
-from scenarios import Regressor, adamw, batches, fitted, mlp, same_as_ddp, trainer, zero
+from ranks import on_ranks, rank
+from scenarios import Regressor, adamw, assert_same, batches, fitted, mlp, same_as_ddp, trainer, zero
 from torch import nn
 
+from lightning_zero import consolidate, full_state_dict
 from lightning_zero.sharding.tensor import ShardedTensor
 from models.test_hugging_face import SIZES, Language, composed, t5, vision_parts
 from models.together import settled_bytes
@@ -98,3 +100,31 @@ def test_testing_best_and_last_after_an_offloaded_fit_works_and_prints_nothing()
         return {str(path): torch.tensor(result[0]["loss"]) for path, result in results.items()}
 
     same_as_ddp(script, tolerance=5e-3)
+
+
+EARLY_STAGES = [{"stage": 1, "offload": False}, {"stage": 2, "offload": False}, {"stage": 2, "offload": "optimizer"}]
+
+
+def trained_and_saved(path, **options):
+    module, run = Regressor(optimize=adamw), trainer(zero(**options), limit_train_batches=2)
+    run.fit(module, batches())
+    run.save_checkpoint(path)
+    return full_state_dict(module)
+
+
+@on_ranks(2, nodes=2)
+def test_at_stages_1_and_2_load_from_checkpoint_works_on_each_node_that_has_its_own_disk():
+    os.mkdir(disk := f"node{rank()}")
+    os.chdir(disk)
+    for number, options in enumerate(EARLY_STAGES):
+        trained = trained_and_saved(f"{number}.ckpt", **options)
+        assert_same(Regressor.load_from_checkpoint(f"{number}.ckpt").state_dict(), trained, 0)
+
+
+@on_ranks(2)
+def test_at_stages_1_and_2_consolidated_weights_are_the_trained_ones_when_sizes_do_not_divide():
+    for number, options in enumerate(EARLY_STAGES):
+        trained = trained_and_saved(f"{number}.ckpt", checkpoint_layout="sharded", **options)
+        assert all(each.numel() % 2 for each in trained.values())
+        consolidate(f"{number}.ckpt", whole := f"{number}-{rank()}.ckpt")
+        assert_same(torch.load(whole)["state_dict"], trained, 0)

@@ -17,6 +17,7 @@ from scenarios import Regressor, assert_same, batches, fitted, mlp, same_as_ddp,
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn, update_bn
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 from lightning_zero import ZeroStrategy, full_state_dict, gathered
@@ -543,6 +544,89 @@ def parameter_subclasses_stay_whole_and_train():
         return net[2](net[1](F.linear(x, net[0].weight * net[0].weight.scale, net[0].bias)))
 
     trains_alike(build, forward, arguments={"accumulate_grad_batches": 2, "gradient_clip_val": 0.1})
+
+
+class Quantised(nn.Parameter):
+    """Built as bitsandbytes builds its weights."""
+
+    def __new__(cls, data):
+        self = torch.Tensor._make_subclass(cls, data, False)
+        self.data = data
+        return self
+
+
+class Opaque(TwoTensor):
+    """Like torchao's weights, it keeps its values in plain tensors, and cannot be reshaped."""
+
+    def reshape(self, *_):
+        raise NotImplementedError
+
+
+@scenario
+def quantised_weights_are_made_from_sharded_ones():
+    def build():
+        net = square()
+        net[0].weight = Quantised(net[0].weight.data)
+        return net
+
+    trains_alike(build, lambda net, x: net[2](net[1](net[0](x))))
+
+
+@scenario
+def quantised_weights_take_rank_0s_values():
+    module = Regressor()
+    module.frozen = nn.Parameter(Opaque(*(torch.ones(3) + rank() for _ in range(2))), requires_grad=False)
+    trainer(zero(), limit_train_batches=1).fit(module, batches())
+    assert module.frozen.a.tolist() == module.frozen.b.tolist() == [1, 1, 1]
+
+
+@scenario
+def viewed_as_complex_numbers():
+    def forward(net, x):
+        mixing = torch.view_as_complex(net[0].weight.flatten()[:32].view(4, 4, 2))
+        return net[2](torch.fft.irfft(torch.fft.rfft(x) @ mixing, 7))
+
+    trains_alike(square, forward)
+
+
+@scenario
+def cast_and_then_edited():
+    def forward(net, x):
+        return net[1:](F.linear(x, net[0].weight.bfloat16().mul_(3)))
+
+    trains_alike(forward=forward, arguments={"precision": "bf16-mixed"}, tolerance=5e-3)
+
+
+@scenario
+def as_running_statistics():
+    def forward(net, x):
+        return net[2](F.batch_norm(x, net[0].bias.data, net[1].bias.data, training=True))
+
+    trains_alike(square, forward, arguments={"use_distributed_sampler": False})
+
+
+@scenario
+def handed_to_plain_tensors():
+    def script(strategy):
+        module, given, inferred = Regressor(), torch.empty(0), torch.empty(0)
+        trainer(strategy, limit_train_batches=1).fit(module, batches())
+        bias = module.net[0].bias
+        given.data = bias.data
+        with torch.inference_mode():
+            inferred.data = bias.data
+        listed = torch.tensor([bias[0], bias[1]])
+        return {"given": given + 0, "inferred": inferred + 0, "listed": listed, "copied": copy.copy(bias) + 0}
+
+    same_as_ddp(script)
+
+
+@scenario
+def averaged_through_lists_made_before_sharding():
+    def start(self):
+        self.teacher = copy.deepcopy(self.net).requires_grad_(False)
+        self.lists = [list(each.state_dict().values()) for each in (self.teacher, self.net)]
+
+    trains_alike(on_train_start=start, on_train_batch_end=lambda self, *_: torch._foreach_lerp_(*self.lists, 0.5))
 
 
 def normalised():

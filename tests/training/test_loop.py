@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import grad_norm
 from lightning.pytorch.utilities.model_summary import ModelSummary
-from ranks import launch, on_ranks
+from ranks import launch, on_ranks, rank
 from scenarios import (
     Regressor,
     adamw,
@@ -40,6 +40,10 @@ def manual(step):
 
         def training_step(self, batch, index):
             step(self, self.optimizers(), batch)
+
+        def on_train_end(self):  # where DDP's ranks have drifted, rank 0 is the reference
+            for parameter in self.parameters():
+                torch.distributed.broadcast(parameter.data, 0)
 
     CASES[step.__name__] = fitted(Manual, limit_train_batches=4)
 
@@ -143,6 +147,48 @@ def scalars_in_one_vector(module, optimizer, batch):
     torch._foreach_addcmul_(parameters, parameters, parameters, torch.linspace(0, 0.1, len(parameters)))
 
 
+@manual
+def each_rank_assigns_its_own_gradients(module, optimizer, batch):
+    loss = module.net[0](batch[0]).mean() if rank() else module.loss(batch)
+    parameters = list(module.parameters())
+    for parameter, grad in zip(parameters, torch.autograd.grad(loss, parameters, allow_unused=True), strict=True):
+        parameter.grad = grad
+    optimizer.step()
+
+
+@manual
+def ranks_disagree_on_the_last_step(module, optimizer, batch):
+    optimizer.zero_grad()
+    module.manual_backward(module.loss(batch))
+    if module.global_step == 3:  # after an earlier one, DDP's ranks would differ
+        optimizer.param_groups[0]["lr"] = 0.5 + rank()
+        module.net[3 * rank()].zero_grad()
+    optimizer.step()
+
+
+@manual
+def assigned_gradients_stay_the_ones_that_backward_adds_to(module, optimizer, batch):
+    first, last = module.net[0].weight, module.net[5].weight
+    if module.global_step == 0:
+        module.held = torch.zeros(first.numel() + 1), torch.zeros_like(last)
+        first.grad, last.grad = module.held[0][1:].view_as(first), module.held[1]
+    torch._foreach_zero_(module.held)
+    module.manual_backward(module.loss(batch))
+    optimizer.step()
+
+
+@manual
+def a_gradient_given_new_data_is_kept(module, optimizer, batch):
+    optimizer.zero_grad()
+    module.manual_backward(module.loss(batch))
+    kept = module.net[0].weight.grad
+    kept.data = 2 * kept.data
+    optimizer.zero_grad()
+    module.manual_backward(module(batch[0]).abs().mean())
+    module.net[0].weight.grad.add_(kept)
+    optimizer.step()
+
+
 class Scribbling(torch.autograd.Function):
     """Reuses the incoming gradient's memory, as fused kernels do."""
 
@@ -221,6 +267,16 @@ class OptimizerStateIsReset(Regressor):
 
     def on_train_epoch_end(self):
         self.optimizers().optimizer.state.clear()
+
+
+@automatic
+class BackwardOutsideAStepIsEachRanksOwn(Regressor):
+    def on_train_epoch_end(self):
+        for _ in range(1 + rank()):
+            self.zero_grad()
+            self(torch.full((2, 7), 1.0 + rank())).sum().backward()
+        self.register_buffer("fisher", self.net[0].weight.grad ** 2)
+        self.zero_grad()
 
 
 class Adversarial(Regressor):

@@ -89,6 +89,19 @@ class Lookahead(optim.Optimizer):
         return loss
 
 
+class Wrapper(optim.Optimizer):
+    """Its groups are not the inner optimizer's, which it steps directly, as SAM does."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.inner = optim.Adam(parameters, lr=0.01)
+
+    def step(self, closure):
+        loss = closure()
+        self.inner.step()
+        return loss
+
+
 def test_a_subclass_that_overrides_step_is_not_fused():
     class Renamed(optim.AdamW):
         pass
@@ -117,6 +130,15 @@ def test_subclasses_wrappers_and_step_hooks():
 
 @on_ranks(2)
 def test_state_is_sharded_however_it_is_made():
+    class Replacing(Regressor):
+        def on_train_epoch_start(self):
+            self.trainer.optimizers = [optim.Adam(self.parameters())]
+
+    wrapping = Regressor(optimize=lambda net: Wrapper(list(net.parameters())))
+    for module in (Replacing(), wrapping):
+        trainer(zero(), limit_train_batches=1).fit(module, batches())
+        (optimizer,) = module.trainer.optimizers
+        assert type(getattr(optimizer, "inner", optimizer).state[module.net[0].weight]["exp_avg"]) is ShardedTensor
     for make in (optim.Adagrad, optim.RMSprop, optim.AdamW):
         run = trainer(zero(), limit_train_batches=1)
         run.fit(Regressor(optimize=lambda net, make=make: make(net.parameters())), batches())
@@ -186,7 +208,7 @@ def test_master_weights_keep_small_updates_follow_edits_and_resume():
 
 
 @on_ranks(1)
-def test_two_optimizers_with_master_weights_keep_each_others_updates():
+def test_optimizers_with_master_weights_keep_each_others_updates():
     class Shared(Regressor):
         def __init__(self):
             super().__init__(optimize=lambda net: [optim.SGD(net.parameters(), lr=0.25) for _ in range(2)])
@@ -200,3 +222,8 @@ def test_two_optimizers_with_master_weights_keep_each_others_updates():
 
     weights = fitted(Shared, precision="bf16-true", limit_train_batches=3)(zero(master_weights=True))
     assert (weights["net.1.weight"] == 1 - 6 * 0.25).all()
+    results = []
+    for make in (lambda parameters: Wrapper(list(parameters)), partial(optim.Adam, lr=0.01)):
+        torch.manual_seed(0)
+        results.append(using(make, precision="bf16-true")(zero(master_weights=True)))
+    assert_same(*results, 0)

@@ -1,0 +1,46 @@
+"""Two ways in which torch builds a plain tensor on another's memory, without asking whether it has any."""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_zero import torch_internals as internals
+from lightning_zero.sharding.tensor import ShardedTensor
+
+# All that `target.data = value` asks before it takes over `value`'s pointer.
+CAN_TAKE_DATA = torch.ops.aten._has_compatible_shallow_copy_type.default
+_can_take_data: Any = internals.decomposition(CAN_TAKE_DATA)
+
+
+def can_take_data(target: Tensor, value: Tensor) -> bool:
+    """Puts a gathered copy behind a sharded `value`, or a plain `target` would be left with a null pointer."""
+    if type(value) is ShardedTensor and type(target) is not ShardedTensor:
+        if isinstance(value, nn.Parameter):
+            raise RuntimeError("A plain tensor's `.data` cannot be a sharded parameter. Assign `parameter.data`.")
+        source = value.source
+        whole = source.copy_of_whole(value.device) if source.frozen is None else source.frozen
+        Tensor.data.__set__(value, value.window.on(whole))  # type: ignore[attr-defined]
+    return _can_take_data(target, value)
+
+
+@functools.cache
+def guard_data_assignment() -> torch.library.Library:
+    """Autograd answers the question itself, before dispatch reaches a tensor subclass."""
+    library = torch.library.Library("aten", "IMPL")
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        library.impl(CAN_TAKE_DATA, can_take_data, key)
+    return library  # the kernels last as long as it does
+
+
+def subclass_being_made() -> Any:
+    """A quantised weight's constructor calls `_make_subclass`, which detaches and then wants that class or none."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name in ("view", "__torch_dispatch__") and frame.f_back:
+        frame = frame.f_back
+    code = frame.f_code
+    if code.co_name == "__new__" and "_make_subclass" in code.co_names and code is not nn.Parameter.__new__.__code__:
+        return frame.f_locals[code.co_varnames[0]]
+    return None
