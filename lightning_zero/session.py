@@ -27,10 +27,10 @@ from lightning_zero.sharding.tensor import ShardedTensor
 
 class Session:
     def __init__(
-        self, world: World, options: Options, report: Callable[[str], None], always_averages: bool = True
+        self, world: World, options: Options, report: Callable[[str], None], averages: Callable[[], bool] = lambda: True
     ) -> None:
-        """`report` tells the user of something slow. Unless `always_averages`, only `averaging` shares gradients."""
-        self._always_averages = always_averages
+        """`report` tells the user of something slow. `averages` says whether a bare `loss.backward()` is collective."""
+        self._averages = averages
         self.world, self.options, self._report = world, options, report
         self.engine: Engine | None = None
         self._modules: Mapping[str, nn.Module] = {}
@@ -100,7 +100,7 @@ class Session:
         with world.lockstep("setting up the engine"):
             self.engine = Engine(world, self.options, model, parameters, self._workload, self._report)
         stack.callback(self.engine.close)
-        self.engine.backward.averages = self._always_averages
+        self.engine.backward.averages = self._averages
         updater = Updater(world)
         stack.callback(updater.close)
         self._bindings = [Binding(optimizer, self.engine, updater) for optimizer in self._optimizers]
@@ -165,19 +165,8 @@ class Session:
     def backward(self, loss: Tensor) -> Iterator[None]:
         assert self.engine is not None
         self.engine.backward.watch(loss)
-        with self.averaging(), self.computing():
+        with self.computing():
             yield
-
-    @contextmanager
-    def averaging(self) -> Iterator[None]:
-        """Brackets code whose backward passes every rank runs."""
-        assert self.engine is not None
-        backward = self.engine.backward
-        earlier, backward.averages = backward.averages, True
-        try:
-            yield
-        finally:
-            backward.averages = earlier
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:

@@ -91,7 +91,12 @@ class TrainerHooks(HasSession, CheckpointHooks):
         super().setup_distributed()
         progress.enabled = self.is_global_zero and self._trainer.progress_bar_callback is not None
         world = start_world(self.root_device, self._timeout or default_pg_timeout)
-        self._session, self._all_finished = Session(world, self.options, rank_zero_warn, always_averages=False), False
+        self._session, self._all_finished = Session(world, self.options, rank_zero_warn, self._is_optimizing), False
+
+    def _is_optimizing(self) -> bool:
+        """True between a training batch's start hooks and its end hooks."""
+        batches = self._trainer.fit_loop.epoch_loop.batch_progress.current
+        return self._trainer.training and (self.session.world.computing or batches.started > batches.processed)
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
@@ -131,7 +136,7 @@ class TrainerHooks(HasSession, CheckpointHooks):
         assert self.lightning_module is not None
         averages = self.lightning_module.automatic_optimization and not self._engine.backward.accumulating
         self._engine.replicas.sync_buffers(again_next_time=averages)
-        with self.session.averaging(), self.session.computing("training"):
+        with self.session.computing("training"):
             return super().training_step(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -159,8 +164,7 @@ class TrainerHooks(HasSession, CheckpointHooks):
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            with self.session.averaging():
-                return super().optimizer_step(*args, **kwargs)
+            return super().optimizer_step(*args, **kwargs)
         finally:
             self.session.abandon_step()
 

@@ -33,7 +33,7 @@ class _Pending:
 class Backward:
     def __init__(self, world: World, ledger: Ledger, replicas: Replicas, reduces_every_pass: bool) -> None:
         self.accumulating = False  # more backward passes will follow before the next step
-        self.averages = True  # or else a pass is this rank's own affair, as outside DDP's training step
+        self.averages: Callable[[], bool] = lambda: True  # asked of a pass that nobody has had us `watch`
         self.on_begin: Callable[[], None] = lambda: None
         self._world, self._ledger, self._replicas = world, ledger, replicas
         self._reduces_every_pass = reduces_every_pass
@@ -77,6 +77,11 @@ class Backward:
     @property
     def _stays_local(self) -> bool:
         return self.accumulating and not self._reduces_every_pass
+
+    @property
+    def _is_own_affair(self) -> bool:
+        """Whether this pass is left to autograd, as one outside DDP's training step is."""
+        return not self._running() and not self.averages()
 
     def note_cast(self, cast: ShardedTensor, parameter: ShardedTensor) -> None:
         if parameter.requires_grad and torch.is_grad_enabled() and id(parameter) in self._accumulators:
@@ -141,7 +146,7 @@ class Backward:
         node, slab, index = self._accumulators.get(key, (None, None, 0))
         if node is None or slab is None or grads[0] is None or torch.is_grad_enabled():
             return None
-        if self._stays_local or not self.averages:
+        if self._stays_local or self._is_own_affair:
             return None
         if self._world.device.is_on_side_stream():  # only autograd knows how to bring it to the default stream
             return None
@@ -155,7 +160,7 @@ class Backward:
     def _arrive(self, key: int, grads: tuple[Tensor | None]) -> tuple[None] | None:
         _, slab, index = self._accumulators[key]
         parameter = slab.unit.parameters[index]
-        if not self.averages:
+        if self._is_own_affair:
             internals.after_backward(partial(_call_accumulation_hooks, [parameter]))
             return None
         self._begin()
