@@ -43,7 +43,7 @@ class Session:
         self._known: set[int] = set()
         self._may_have_changed = False
         shard.prepare(world)
-        handover.guard_data_assignment()
+        handover.guard()
 
     @property
     def _place(self) -> torch.device:

@@ -63,6 +63,11 @@ def storage_users(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
+def native_references(tensor: Tensor) -> int:
+    """How many holders a tensor has in C++, such as a `.grad` slot or an autograd node."""
+    return tensor._use_count()  # type: ignore[attr-defined]
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill a range of memory, in any order of dimensions."""
     return torch.ops.aten.is_non_overlapping_and_dense(tensor)
@@ -104,7 +109,7 @@ def shared_gradient_test() -> Callable[[Tensor], bool]:
     """A test, for use in a node's pre-hook, of whether anything else holds the gradient that it was handed."""
 
     def references(grad: Any) -> tuple[int, int]:
-        return grad._use_count(), 0 if grad._base is None else grad._base._use_count()
+        return native_references(grad), 0 if grad._base is None else native_references(grad._base)
 
     # What autograd itself holds differs between releases, so it is counted on a gradient that nothing shares.
     counts = []

@@ -60,6 +60,13 @@ def test_refuse_pointers_makes_native_code_raise():
         torch.utils.dlpack.to_dlpack(tensor)
 
 
+def test_native_references_counts_holders_in_cpp():
+    grad, parameter = torch.ones(2), nn.Parameter(torch.ones(2))
+    alone = internals.native_references(grad)
+    parameter.grad = grad
+    assert internals.native_references(grad) == alone + 1
+
+
 def test_swap_contents_keeps_attributes_and_weak_references():
     first, second = nn.Parameter(torch.ones(5)), wrapper()
     first.note, reference = "kept", weakref.ref(first)

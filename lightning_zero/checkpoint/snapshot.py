@@ -5,9 +5,12 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import torch
 from torch import Tensor
 
+from lightning_zero.runtime.arena import allocate_state
+from lightning_zero.runtime.device import HOST
+
 
 def host_copy(data: Tensor) -> Tensor:
-    return data.to("cpu", copy=True)
+    return allocate_state(len(data), data.dtype, HOST).copy_(data)
 
 
 class Snapshot:

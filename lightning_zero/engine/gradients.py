@@ -1,11 +1,13 @@
 """Where reduced gradients are kept. Clipping and unscaling them takes no pass over their values."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_zero import torch_internals as internals
 from lightning_zero.engine.unit import Slab, Unit
 from lightning_zero.runtime.agreement import Demand
 from lightning_zero.runtime.device import HOST, allocate
@@ -30,6 +32,31 @@ class Factor:
         return self._value
 
 
+class _Published:
+    """A member's `.grad`. It serves again on later steps: thousands of new ones would keep Python's collector busy."""
+
+    __slots__ = ("_state", "_when_alone", "grad")
+
+    def __init__(self, shard: Shard, parameter: ShardedTensor) -> None:
+        self.grad = wrap(Source(shard), parameter.window, parameter.device)
+        self._state = self.grad._zero
+        self._when_alone = self._references()
+
+    def _references(self) -> tuple[int, int, int]:
+        return sys.getrefcount(self.grad), internals.native_references(self.grad), sys.getrefcount(self._state[0])
+
+    def is_as_new(self, parameter: ShardedTensor) -> bool:
+        """Whether nothing else refers to the tensor or to a view of it, and nobody has changed what it is."""
+        attributes = vars(self.grad)
+        return (
+            self._references() == self._when_alone
+            and len(attributes) == 1
+            and attributes.get("_zero") is self._state
+            and self._state[1] is parameter.window
+            and not self.grad.requires_grad
+        )
+
+
 class Gradients(Slab):
     """The buffer is 16-bit where that is exact, and its values are still to be multiplied by `factor`."""
 
@@ -41,6 +68,7 @@ class Gradients(Slab):
         self.factor: Factor | None = None
         self.measured = True
         self.dirty: set[int] = set()  # members whose part of the buffer may not be zero
+        self._published: dict[int, _Published] = {}
         for index, numel in enumerate(unit.layout.numels):
             self.house(index, Shard(unit.world, numel, unit.dtype))
 
@@ -49,17 +77,25 @@ class Gradients(Slab):
         return type(grad) is ShardedTensor and grad.shard is self.shards[index] and grad.covers_shard()
 
     def publish(self, index: int) -> None:
-        parameter, source = self.unit.parameters[index], Source(self.shards[index])
-        parameter.grad = wrap(source, parameter.window, parameter.device)
+        parameter = self.unit.parameters[index]
+        if not self._keep_if_spare(index):
+            self._published[index] = _Published(self.shards[index], parameter)
+        parameter.grad = self._published[index].grad
+
+    def _keep_if_spare(self, index: int) -> bool:
+        """Lets go of the last `.grad` unless it can serve again."""
+        if index in self._published and not self._published[index].is_as_new(self.unit.parameters[index]):
+            del self._published[index]
+        return index in self._published
 
     def retire(self, index: int) -> None:
         """The member's `.grad` is gone, but someone may have kept the tensor."""
-        if source := self.shards[index].shown_by():
+        if not self._keep_if_spare(index) and (source := self.shards[index].shown_by()):
             source.freeze(self.unit.device.target)
 
     def is_in_use(self, index: int) -> bool:
         """Whether a tensor still shows this member's values, as `.grad` or set aside."""
-        return self.shards[index].shown_by() is not None
+        return not self._keep_if_spare(index) and self.shards[index].shown_by() is not None
 
     def _scale(self) -> Tensor | float:
         assert self.factor is not None

@@ -21,6 +21,21 @@ def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def _map(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):  # a kernel without huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def allocate_state(numel: int, dtype: torch.dtype, place: torch.device) -> Tensor:
+    """Like `allocate`. Large host buffers get huge pages, which fault in faster, and go back to the system whole."""
+    if place != HOST or numel * dtype.itemsize < _HUGE_PAGE:
+        return allocate(numel, dtype, place)
+    with torch.inference_mode(False):
+        return torch.frombuffer(_map(numel * dtype.itemsize), dtype=dtype)
+
+
 class Arenas:
     """Hands out zeroed buffers from a few large mappings. A buffer takes memory only while a tensor refers to it."""
 
@@ -36,10 +51,7 @@ class Arenas:
             return allocate(0, dtype, HOST)
         size = _round_up(numel * dtype.itemsize, mmap.PAGESIZE)
         if self._arena is None or self._used + size > len(self._arena):
-            self._arena = mmap.mmap(-1, max(size, self._arena_bytes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            self._used = 0
-            with suppress(OSError):  # a kernel without huge pages
-                self._arena.madvise(mmap.MADV_HUGEPAGE)
+            self._arena, self._used = _map(max(size, self._arena_bytes)), 0
         arena, start = self._arena, self._used
         self._used += size
         memory = np.frombuffer(arena, np.uint8, size, start)

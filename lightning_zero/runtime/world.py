@@ -216,6 +216,7 @@ class World:
 
 
 _world: World | None = None
+_inherited: list[World] = []  # freeing a parent's gloo group would wait for threads that a fork does not copy
 
 
 def current_world() -> World:
@@ -229,6 +230,8 @@ def start_world(target: torch.device, timeout: timedelta) -> World:
     if _world is None or _world.group is not dist.group.WORLD or _world.process != os.getpid():
         if _world is not None:
             _world.leave()
+            if _world.process != os.getpid():
+                _inherited.append(_world)
         _world = World(target, timeout)
     _world.start(target, timeout)
     return _world

@@ -1,11 +1,15 @@
-"""Two ways in which torch builds a plain tensor on another's memory, without asking whether it has any."""
+"""The places where torch takes a tensor's memory without asking whether it has any, and would crash."""
 
 import functools
 import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import RecursiveScriptModule, ScriptModule
 
 from lightning_zero import torch_internals as internals
 from lightning_zero.sharding.tensor import ShardedTensor
@@ -26,10 +30,33 @@ def can_take_data(target: Tensor, value: Tensor) -> bool:
     return _can_take_data(target, value)
 
 
+def _with_whole_weights(save: Callable[..., Any]) -> Callable[..., Any]:
+    """TorchScript holds its tensors in C++, where `gathered` cannot turn them into others."""
+
+    @functools.wraps(save)
+    def wrapper(script: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            wholes: dict[int, Tensor] = {}
+            for module in script.modules():
+                for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+                    if type(weight) is ShardedTensor:
+                        if id(weight) not in wholes:
+                            wholes[id(weight)] = nn.Parameter(weight.whole(), weight.requires_grad)
+                        stack.callback(setattr, module, name, weight)
+                        setattr(module, name, wholes[id(weight)])
+            return save(script, *args, **kwargs)
+
+    return wrapper
+
+
 @functools.cache
-def guard_data_assignment() -> torch.library.Library:
-    """Autograd answers the question itself, before dispatch reaches a tensor subclass."""
+def guard() -> torch.library.Library:
+    """It holds for the whole process, and changes nothing for plain tensors."""
+    for kind, name in product((RecursiveScriptModule, ScriptModule), ("save", "save_to_buffer")):
+        if save := vars(kind).get(name):  # torch 2.16 has dropped TorchScript
+            setattr(kind, name, _with_whole_weights(save))
     library = torch.library.Library("aten", "IMPL")
+    # Autograd answers this question itself, before dispatch reaches a tensor subclass.
     for key in ("AutogradCPU", "AutogradCUDA"):
         library.impl(CAN_TAKE_DATA, can_take_data, key)
     return library  # the kernels last as long as it does

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_zero.errors import RankLost
 from lightning_zero.runtime.agreement import Demand
+from lightning_zero.runtime.arena import allocate_state
 from lightning_zero.runtime.device import HOST, allocate
 from lightning_zero.runtime.world import World
 from lightning_zero_kernels.layout import chunk_size, span
@@ -42,7 +43,7 @@ class Shard:
     @classmethod
     def empty(cls, world: World, numel: int, dtype: torch.dtype, place: torch.device) -> "Shard":
         start, stop = span(numel, world.size, world.rank)
-        return cls(world, numel, dtype, allocate(stop - start, dtype, place))
+        return cls(world, numel, dtype, allocate_state(stop - start, dtype, place))
 
     def shown_by(self) -> "Source | None":
         """The source of the tensors that still show this shard, if there are any."""
@@ -128,7 +129,8 @@ class Shard:
     def scatter(self, whole: Tensor | None, via: torch.device) -> None:
         """Collective: each rank takes its slice of rank 0's `whole`."""
         world, sizes = self.world, self._slice_bytes()
-        incoming = allocate(sizes[world.rank], torch.uint8, via)
+        mine = _as_bytes(self.edit())
+        incoming = mine if mine.device == via else allocate(len(mine), torch.uint8, via)
         if world.rank == 0:
             assert whole is not None
             outgoing, outgoing_sizes = _as_bytes(whole.to(via)), sizes
@@ -137,10 +139,8 @@ class Shard:
         world.collectives(via).all_to_all(
             incoming, outgoing, [len(incoming)] + [0] * (world.size - 1), outgoing_sizes
         )()
-        if len(incoming):
-            self.edit().copy_(incoming.view(self.dtype))
-        else:
-            self.edit()  # whatever was gathered from this shard is stale on every rank
+        if incoming is not mine:
+            mine.copy_(incoming)
 
     def _serve_merge(self, via: torch.device) -> None:
         assert self.offered is not None

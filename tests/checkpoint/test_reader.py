@@ -57,7 +57,11 @@ def test_every_kind_of_tensor_is_read_and_consolidated(tmp_path, writer, weights
         write_file(pack(expected), path)
     else:
         torch.save(expected, path, _use_new_zipfile_serialization=writer == "torch")
-    consolidate(path, tmp_path / "b.ckpt")
+    if writer == "legacy" and weights_only and torch.__version__ >= "2.16":  # whose safe loader takes only zips
+        with pytest.raises(CheckpointError, match="pass weights_only=False"):
+            read_checkpoint(path)
+        return
+    consolidate(path, tmp_path / "b.ckpt", weights_only=weights_only)
     for actual in (read_checkpoint(path, weights_only), torch.load(tmp_path / "b.ckpt")):
         assert_equal(actual, expected)
         assert isinstance(actual["parameter"], torch.nn.Parameter) and actual["leaf"].requires_grad

@@ -392,7 +392,7 @@ def under_other_defaults():
         torch.set_default_dtype(torch.float32)
 
 
-@way
+@way.needing_torchscript
 def scripted():
     return torch.jit.script(nn.Linear(7, 5))
 

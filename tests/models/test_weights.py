@@ -229,9 +229,25 @@ def in_an_inner_loop_of_gradient_steps():
     in_both_precisions(square, forward)
 
 
-@scenario
+@scenario.needing_torchscript
 def in_torchscript():
     trains_alike(lambda: torch.jit.script(mlp()))
+
+
+@scenario.needing_torchscript
+def saved_as_torchscript_after_fit():
+    def script(strategy):
+        module, x, buffer = Regressor(), torch.ones(2, 7), io.BytesIO()
+        trainer(strategy, limit_train_batches=1).fit(module, batches())
+        module.to_torchscript(f"traced{rank()}.pt", method="trace", example_inputs=x)
+        torch.jit.save(torch.jit.script(module.net), buffer)
+        loaded = {
+            "traced": torch.jit.load(f"traced{rank()}.pt"),
+            "scripted": torch.jit.load(io.BytesIO(buffer.getvalue())),
+        }
+        return {name: each(x) for name, each in loaded.items()}
+
+    same_as_ddp(script)
 
 
 @scenario
@@ -507,14 +523,13 @@ def written_by_safetensors_on_one_rank():
 
 
 @scenario
-def traced_and_exported_after_fit():
+def exported_and_copied_after_fit():
     def script(strategy):
         module, x = Regressor(), torch.ones(2, 7)
         trainer(strategy, limit_train_batches=1).fit(module, batches())
         with gathered(module):
             exported = torch.export.export(module.net, (x,)).module()(x)
-            traced = torch.jit.trace(module.net, x)(x)
-        return {"exported": exported, "traced": traced, "copied": copy.deepcopy(module.net).double()(x.double())}
+        return {"exported": exported, "copied": copy.deepcopy(module.net).double()(x.double())}
 
     same_as_ddp(script)
 

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import torch
 from ranks import launch
 
 from lightning_zero.engine import engine
@@ -19,6 +20,10 @@ class Scenarios(dict):
     def __call__(self, scenario):
         self[scenario.__name__] = scenario
         return scenario
+
+    def needing_torchscript(self, scenario):
+        """torch 2.16 has dropped it."""
+        return self(scenario) if hasattr(torch.jit, "script") else scenario
 
     def run(self, ranks, check=lambda scenario: scenario()):
         launch(partial(_run_each, dict(self), check), ranks, limit=400)

@@ -1,5 +1,6 @@
 """Whatever users do around backward and the step, and any sequence of Trainer calls."""
 
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -93,6 +94,23 @@ def last_steps_gradients_are_kept(module, optimizer, batch):
     for parameter, kept in zip(module.parameters(), earlier, strict=True):
         if kept is not None:
             parameter.grad.add_(kept)
+    optimizer.step()
+
+
+@manual
+def gradients_are_kept_as_views_and_by_torch_and_new_ones_are_clean(module, optimizer, batch):
+    first, last = module.net[0], module.net[-1]
+    optimizer.zero_grad()
+    module.manual_backward(module.loss(batch))
+    view, holder = first.weight.grad.view(-1), torch.zeros(first.bias.shape)
+    holder.grad = first.bias.grad
+    last.bias.grad.note = "stale"
+    last.weight.grad.t_()
+    optimizer.zero_grad()
+    module.manual_backward(module(batch[0]).abs().mean())
+    assert not hasattr(last.bias.grad, "note") and last.weight.grad.shape == last.weight.shape
+    first.weight.grad.add_(view.view_as(first.weight))
+    first.bias.grad.add_(holder.grad)
     optimizer.step()
 
 
@@ -323,6 +341,19 @@ def test_the_optimisation_loop(stage):
         check_all(CASES, stage=stage)
 
     launch(body, 2)
+
+
+@on_ranks(1)
+def test_gradient_tensors_that_nobody_kept_serve_again():
+    seen = []
+
+    class Watching(Regressor):
+        def on_after_backward(self):
+            seen.append(weakref.ref(self.net[0].weight.grad))
+            assert seen[0]() is seen[-1]()
+
+    fitted(Watching, limit_train_batches=3)(zero())
+    assert len(seen) == 3
 
 
 @on_ranks(1)
