@@ -17,6 +17,8 @@ from shapes import Shape
 from stopwatch import Stopwatch, Timings, compare, prepared
 from workload import make_trainer
 
+from lightning_zero.runtime import profiling
+
 ENGINES = ["ddp", "zero", "zero-sharded", "zero-async", "fsdp2", "deepspeed-3"]
 REPEATS = 3
 WARMUP = 2
@@ -25,7 +27,8 @@ ROUND = 3
 LABELS = {
     "save": "save, until the call returns",
     "raw_write": "write and fsync of as many bytes",
-    "stall": "save and the next step, less a plain step",
+    "stall": "that, and the next update's wait for a background copy",
+    "cost": "save and the next step, less a plain step",
     "copy": "copy of as many bytes as a rank saves",
     "open": "consolidate and read the weights in one process",
     "save_and_open": "save, then that",
@@ -54,6 +57,7 @@ class Saving(Stopwatch):
                 trainer.save_checkpoint(checkpoint(self.folder, number))
         elif number >= 0:
             self.stop(trainer, "saving_step")
+            self.channel.report(wait=profiling.totals()["wait for checkpoint copy"] / (number + 1))
 
 
 def save(shape: Shape, engine: str, folder: Path, channel: Channel) -> None:
@@ -105,7 +109,8 @@ def measure(timings: Timings) -> None:
         return
     paths = [checkpoint(timings.folder, number) for number in range(REPEATS)]
     size = sum(each.stat().st_size for each in [paths[0], *paths[0].rglob("*")] if each.is_file())
-    seconds["stall"] = seconds["saving_step"] - seconds["step"]
+    seconds["stall"] = seconds["save"] + seconds["wait"]
+    seconds["cost"] = seconds["saving_step"] - seconds["step"]
     os.sync()
     seconds["raw_write"] = time_raw_write(size, timings.folder / "raw")
     jobs = {

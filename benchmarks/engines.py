@@ -100,12 +100,12 @@ class Zero(Engine):
         return full_state_dict(module, rank0_only=True)
 
     def open_checkpoint(self, path: Path) -> dict[str, Tensor]:
-        from lightning_zero import consolidate
+        from lightning_zero.cli import main
 
         if not path.is_dir():
             return super().open_checkpoint(path)
         whole = path.with_suffix(".whole")
-        consolidate(path, whole)
+        main(["consolidate", "--weights-only", str(path), str(whole)])
         return super().open_checkpoint(whole)
 
 

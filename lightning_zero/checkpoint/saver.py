@@ -24,6 +24,7 @@ from lightning_zero.checkpoint.storages import Storage
 from lightning_zero.checkpoint.team import Attempt, Team, raise_first_failure
 from lightning_zero.errors import RankLost, RanksDisagree
 from lightning_zero.runtime import progress
+from lightning_zero.runtime.profiling import profiled
 from lightning_zero.runtime.world import World, current_world
 from lightning_zero.sharding.shard import Shard
 
@@ -204,7 +205,8 @@ class Saver:
 
     def _finish_snapshot(self) -> None:
         if snapshot := self._snapshot():
-            snapshot.wait()
+            with profiled("wait for checkpoint copy"):
+                snapshot.wait()
             self._snapshot = lambda: None
 
     def _write(self, packed: Packed, shards: Mapping[int, Tensor] | Snapshot, target: Place, layout: str) -> None:
