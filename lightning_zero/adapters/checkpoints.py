@@ -130,6 +130,7 @@ class CheckpointHooks(_Strategy):
             return
         self._is_training = False
         self._signals.release()
+        current_saver().release_buffers()
         current_world().before_write.remove(self._note_update)
         while self._patched:
             del self._patched.pop().file_exists

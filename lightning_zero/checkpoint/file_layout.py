@@ -1,5 +1,6 @@
 """Writes the "file" layout: one ordinary checkpoint on each disk, which no rank ever holds whole."""
 
+import ctypes
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -35,6 +36,11 @@ def write_at(descriptor: int, data: memoryview | bytes, offset: int) -> None:
         os.posix_fadvise(descriptor, 0, offset, os.POSIX_FADV_DONTNEED)
 
 
+def _reserve(descriptor: int, size: int) -> None:
+    """Shortens the writes, for which ranks take turns. Where it is not supported, `posix_fallocate` would write."""
+    ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
 class FileSave:
     """One rank's part in one save. A rank writes its pieces in place where it can, and else sends them."""
 
@@ -64,6 +70,8 @@ class FileSave:
         descriptor = attempt.do(os.open, staged.path, os.O_WRONLY) if in_place[rank] is not None else None
         if descriptor is not None:
             stack.callback(os.close, descriptor)
+            if rank in writers and self.records:
+                _reserve(descriptor, self.records[-1].end)
 
         def write(data: memoryview | bytes, offset: int) -> None:
             assert descriptor is not None

@@ -19,11 +19,12 @@ from lightning_zero.checkpoint.packing import Packed, pack
 from lightning_zero.checkpoint.places import PathLike, Place
 from lightning_zero.checkpoint.plan import Contents, Plan
 from lightning_zero.checkpoint.sharded_layout import ShardedSave, claim_shared_folder
-from lightning_zero.checkpoint.snapshot import Snapshot, as_bytes, host_copy
+from lightning_zero.checkpoint.snapshot import Snapshot, as_bytes
 from lightning_zero.checkpoint.storages import Storage
 from lightning_zero.checkpoint.team import Attempt, Team, raise_first_failure
 from lightning_zero.errors import RankLost, RanksDisagree
 from lightning_zero.runtime import progress
+from lightning_zero.runtime.device import HOST
 from lightning_zero.runtime.profiling import profiled
 from lightning_zero.runtime.world import World, current_world
 from lightning_zero.sharding.shard import Shard
@@ -48,6 +49,7 @@ class Saver:
         self._last_job: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._snapshot: Callable[[], Snapshot | None] = lambda: None
+        self._snapshot_buffers: weakref.WeakKeyDictionary[Shard, Tensor] = weakref.WeakKeyDictionary()
         self._is_writer = False
         self._pruned: set[str] = set()
         self._pending: list[str] = []
@@ -107,6 +109,10 @@ class Saver:
             self._last_job.join()
         self._last_job = None
         self._pending.clear()
+
+    def release_buffers(self) -> None:
+        """Not collective. Frees what background saves copy into, once those under way are done with it."""
+        self._snapshot_buffers.clear()
 
     def is_pending(self, path: PathLike) -> bool:
         """Not collective. Whether a background save to `path` may be under way."""
@@ -191,14 +197,16 @@ class Saver:
 
     def _hold(self, packed: Packed, background: bool) -> Mapping[int, Tensor] | Snapshot:
         """Makes sure that what is written is the state as it is now. Returns this rank's bytes by shard id."""
-        shards = {each.id: as_bytes(each.read()) for each in packed.storages if isinstance(each, Shard)}
+        shards = {each: as_bytes(each.read()) for each in packed.storages if isinstance(each, Shard)}
         # The thread reads on a stream that knows nothing of what this one has queued.
         self._world.device.synchronize(self._world.device.record())
         if not background:
-            return shards
+            return {shard.id: data for shard, data in shards.items()}
         if self._world.rank == 0:
-            packed.storages = [host_copy(each) if isinstance(each, Tensor) else each for each in packed.storages]
-        snapshot = self._snapshot() or Snapshot()
+            packed.storages = [s.to(HOST, copy=True) if isinstance(s, Tensor) else s for s in packed.storages]
+        if (snapshot := self._snapshot()) is None:
+            self.wait()  # an earlier save may still be reading the buffers
+            snapshot = Snapshot(self._snapshot_buffers)
         snapshot.add(shards)
         self._snapshot = weakref.ref(snapshot)
         return snapshot

@@ -1,5 +1,6 @@
 """The copy of a rank's shards that a background save writes, taken while the next forward and backward run."""
 
+from collections.abc import Mapping, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
@@ -7,22 +8,29 @@ from torch import Tensor
 
 from lightning_zero.runtime.arena import allocate_state
 from lightning_zero.runtime.device import HOST
+from lightning_zero.sharding.shard import Shard
 
 
-def host_copy(data: Tensor) -> Tensor:
-    return allocate_state(len(data), data.dtype, HOST).copy_(data)
+def copy_into(buffer: Tensor, data: Tensor) -> Tensor:
+    return buffer.copy_(data)
 
 
 class Snapshot:
     """Saves with no update between them, such as the best and the last, share one."""
 
-    def __init__(self) -> None:
+    def __init__(self, buffers: MutableMapping[Shard, Tensor]) -> None:
+        """`buffers` last from one snapshot to the next, since fresh memory costs more than the copy into it."""
+        self._buffers = buffers
         self._copies: dict[int, Future[dict[int, Tensor]]] = {}
 
-    def add(self, shards: dict[int, Tensor]) -> None:
-        new = {name: data for name, data in shards.items() if name not in self._copies}
+    def add(self, shards: Mapping[Shard, Tensor]) -> None:
+        new = {shard: data for shard, data in shards.items() if shard.id not in self._copies}
+        for shard in new.keys() - self._buffers.keys():
+            self._buffers[shard] = allocate_state(len(new[shard]), torch.uint8, HOST)
+        pairs = {shard.id: (self._buffers[shard], data) for shard, data in new.items()}
         copier = ThreadPoolExecutor(1, "checkpoint-snapshot")
-        self._copies |= dict.fromkeys(new, copier.submit(lambda: {name: host_copy(data) for name, data in new.items()}))
+        copied = copier.submit(lambda: {name: copy_into(*pair) for name, pair in pairs.items()})
+        self._copies |= dict.fromkeys(pairs, copied)
         copier.shutdown(wait=False)
 
     def wait(self) -> None:

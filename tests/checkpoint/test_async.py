@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import weakref
 from unittest import mock
 
 import torch
@@ -23,6 +24,7 @@ from scenarios import Regressor, mlp, zero
 from torch import nn
 
 from lightning_zero.checkpoint import snapshot
+from lightning_zero.runtime.arena import allocate_state
 
 
 def delayed(owner, name, wait):
@@ -45,7 +47,7 @@ def test_training_goes_on_while_the_saved_step_stays_exact(layout):
 
     run(False)
     disk = threading.Event()
-    with delayed(os, "pwrite", lambda: disk.wait(60)), delayed(snapshot, "host_copy", lambda: time.sleep(0.01)):
+    with delayed(os, "pwrite", lambda: disk.wait(60)), delayed(snapshot, "copy_into", lambda: time.sleep(0.01)):
         run(True, At(4, let_the_disk_go_on))
     ours, expected = contents("True.ckpt"), contents("False.ckpt")
     assert ours["loops"] == expected["loops"] and ours["lr_schedulers"] == expected["lr_schedulers"]
@@ -63,11 +65,27 @@ def test_the_best_and_the_last_share_one_copy_and_neither_waits():
             torch.distributed.barrier()
             disk.set()
 
-    counting = mock.patch.object(snapshot, "host_copy", wraps=snapshot.host_copy)
+    counting = mock.patch.object(snapshot, "copy_into", wraps=snapshot.copy_into)
     with delayed(os, "pwrite", lambda: disk.wait(60)), counting as copies:
         fit(zero(async_checkpoint=True), model(Opening), same_batch(1), callbacks=[every_step("run")])
     assert listing("run") == ["epoch=0-step=1.ckpt", "last.ckpt"]
     assert copies.call_count == 3 * len(list(mlp().parameters()))
+
+
+@on_ranks(2)
+def test_later_saves_reuse_the_copy_once_it_is_written_and_fit_frees_it():
+    history, buffers = History(), []
+
+    def allocate(*arguments):
+        buffers.append(weakref.ref(buffer := allocate_state(*arguments)))
+        return buffer
+
+    callback = every_step("run", filename="{step}", monitor="step", save_top_k=3, save_last=False)
+    with delayed(os, "pwrite", lambda: time.sleep(0.005)), mock.patch.object(snapshot, "allocate_state", allocate):
+        fit(zero(async_checkpoint=True), module := model(), same_batch(3), callbacks=[history, callback])
+    assert len(buffers) == 3 * len(list(module.parameters())) and all(each() is None for each in buffers)
+    for step in (1, 2, 3):
+        assert_equal(dict(contents(f"run/step={step}.ckpt")["state_dict"]), dict(history.weights[step]))
 
 
 @on_ranks(2)
