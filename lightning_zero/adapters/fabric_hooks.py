@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
-from lightning_zero.adapters.common import HasSession, refuse_precision, summary
+from lightning_zero.adapters.common import HasSession, refuse_precision
 from lightning_zero.adapters.fabric_checkpoints import FabricCheckpointHooks
 from lightning_zero.adapters.fabric_models import Models, SyncControl, Wrapper, explaining_memory
+from lightning_zero.adapters.reports import summary
 from lightning_zero.engine.options import Options
 from lightning_zero.runtime.world import start_world
 from lightning_zero.session import Session

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_zero.adapters.common import explain_out_of_memory
+from lightning_zero.adapters.reports import explain_out_of_memory
 from lightning_zero.engine.replicas import Replicas
 from lightning_zero.session import Session
 

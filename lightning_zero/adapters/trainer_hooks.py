@@ -12,7 +12,8 @@ from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
 from lightning_zero.adapters.checkpoints import CheckpointHooks
-from lightning_zero.adapters.common import HasSession, explain_out_of_memory, refuse_precision, summary
+from lightning_zero.adapters.common import HasSession, refuse_precision
+from lightning_zero.adapters.reports import explain_out_of_memory, summary
 from lightning_zero.engine.engine import Engine
 from lightning_zero.engine.options import Options
 from lightning_zero.runtime import progress

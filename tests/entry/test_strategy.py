@@ -179,5 +179,5 @@ def test_imports_run_one_way_and_only_adapters_import_lightning():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 for top, below, *_ in (f"{prefix}{alias.name}.".split(".") for alias in node.names):
-                    assert top not in ("lightning", "pytorch_lightning"), file
+                    assert top not in ("lightning", "pytorch_lightning", "lightning_fabric"), file
                     assert top != "lightning_zero" or below in LAYERS[: level + 1], (file, below)
