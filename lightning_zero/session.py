@@ -27,10 +27,14 @@ from lightning_zero.sharding.tensor import ShardedTensor
 
 class Session:
     def __init__(
-        self, world: World, options: Options, report: Callable[[str], None], averages: Callable[[], bool] = lambda: True
+        self,
+        world: World,
+        options: Options,
+        report: Callable[[str], None],
+        is_collective: Callable[[], bool] = lambda: True,
     ) -> None:
-        """`report` tells the user of something slow. `averages` says whether a bare `loss.backward()` is collective."""
-        self._averages = averages
+        """`report` tells the user of something slow. `is_collective` is asked of each bare `loss.backward()`."""
+        self._is_collective = is_collective
         self.world, self.options, self._report = world, options, report
         self.engine: Engine | None = None
         self._modules: Mapping[str, nn.Module] = {}
@@ -100,7 +104,7 @@ class Session:
         with world.lockstep("setting up the engine"):
             self.engine = Engine(world, self.options, model, parameters, self._workload, self._report)
         stack.callback(self.engine.close)
-        self.engine.backward.averages = self._averages
+        self.engine.backward.is_collective = self._is_collective
         updater = Updater(world)
         stack.callback(updater.close)
         self._bindings = [Binding(optimizer, self.engine, updater) for optimizer in self._optimizers]
@@ -206,6 +210,8 @@ class Session:
         self._detach()
         if together:
             self._release()
+        else:
+            self.world.kept_for_others = self._closed_engine
         for parameter in named_parameters(self._modules).values():
             if isinstance(parameter, ShardedTensor):
                 _to_host(parameter)

@@ -20,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 Op = OpOverload
 _Target = TypeVar("_Target")
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+without_torch_function = torch._C.DisableTorchFunction
 make_wrapper: Any = Tensor._make_wrapper_subclass
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _IGNORED = "_ddp_params_and_buffers_to_ignore"

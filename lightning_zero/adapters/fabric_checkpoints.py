@@ -55,6 +55,7 @@ class FabricCheckpointHooks(_Strategy):
 
     def finish_saving(self) -> None:
         """Collective. Waits for the checkpoint that is being written, and raises on every rank if it failed."""
+        current_saver().release_buffers()
         current_saver().finish()
 
     def load_checkpoint(

@@ -53,7 +53,7 @@ class Saver:
         self._is_writer = False
         self._pruned: set[str] = set()
         self._pending: list[str] = []
-        world.before_write.append(self._finish_snapshot)
+        world.await_readers = self._finish_snapshot
 
     def save(self, checkpoint: Any, path: PathLike, layout: str, background: bool = False, label: str = "") -> None:
         """Saves to rank 0's `path`, with rank 0's values for all that is not sharded.

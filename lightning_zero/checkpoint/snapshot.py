@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import torch
 from torch import Tensor
 
-from lightning_zero.runtime.arena import allocate_state
+from lightning_zero.runtime.arena import allocate_lasting
 from lightning_zero.runtime.device import HOST
 from lightning_zero.sharding.shard import Shard
 
@@ -26,7 +26,7 @@ class Snapshot:
     def add(self, shards: Mapping[Shard, Tensor]) -> None:
         new = {shard: data for shard, data in shards.items() if shard.id not in self._copies}
         for shard in new.keys() - self._buffers.keys():
-            self._buffers[shard] = allocate_state(len(new[shard]), torch.uint8, HOST)
+            self._buffers[shard] = allocate_lasting(len(new[shard]), torch.uint8, HOST)
         pairs = {shard.id: (self._buffers[shard], data) for shard, data in new.items()}
         copier = ThreadPoolExecutor(1, "checkpoint-snapshot")
         copied = copier.submit(lambda: {name: copy_into(*pair) for name, pair in pairs.items()})

@@ -33,7 +33,7 @@ class _Pending:
 class Backward:
     def __init__(self, world: World, ledger: Ledger, replicas: Replicas, reduces_every_pass: bool) -> None:
         self.accumulating = False  # more backward passes will follow before the next step
-        self.averages: Callable[[], bool] = lambda: True  # asked of a pass that nobody has had us `watch`
+        self.is_collective: Callable[[], bool] = lambda: True  # asked of a pass that nobody has had us `watch`
         self.on_begin: Callable[[], None] = lambda: None
         self._world, self._ledger, self._replicas = world, ledger, replicas
         self._reduces_every_pass = reduces_every_pass
@@ -81,7 +81,7 @@ class Backward:
     @property
     def _is_own_affair(self) -> bool:
         """Whether this pass is left to autograd, as one outside DDP's training step is."""
-        return not self._running() and not self.averages()
+        return not self._running() and not self.is_collective()
 
     def note_cast(self, cast: ShardedTensor, parameter: ShardedTensor) -> None:
         if parameter.requires_grad and torch.is_grad_enabled() and id(parameter) in self._accumulators:

@@ -93,7 +93,7 @@ class Gatherer:
         for each in wanted:
             if each in self._held:
                 self._held.move_to_end(each)
-        if missing := [each for each in wanted if each not in self._held]:
+        while missing := [each for each in wanted if each not in self._held]:  # a write may be served meanwhile
             self._evict(sum(map(self._size, missing)), spare=len(wanted) - len(missing) + _ALWAYS_HELD)
             self._world.ask([(self._id, self._verb(number), number, str(dtype)[6:]) for number, dtype in missing])
         held = self._held[key]

@@ -81,7 +81,7 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
             found[name] = value
         elif type(value) is Tensor and value.is_cpu and value.numel() == 1:
             found[name] = value.item()
-        elif name == "betas" and all(isinstance(each, _NUMBERS) for each in value):
+        elif name == "betas" and isinstance(value, tuple | list) and all(isinstance(each, _NUMBERS) for each in value):
             found[name] = tuple(value)
     return found
 

@@ -54,12 +54,12 @@ class Agreement:
         self._lost = ""
         self._leaving = threading.Event()
         self._default_group = dist.group.WORLD
-        self._issued_at_meeting = collectives_issued(self._default_group)
+        self._issued_base = collectives_issued(self._default_group)
         self._thread = threading.Thread(target=self._stand_in, name="zero-stand-in", daemon=True)
         self._thread.start()
 
     def _issued(self) -> int:
-        return collectives_issued(self._default_group) - self._issued_at_meeting
+        return collectives_issued(self._default_group) - self._issued_base
 
     @contextmanager
     def present(self) -> Iterator[None]:
@@ -98,7 +98,7 @@ class Agreement:
             if all(message.stance is Stance.MEETING for message in messages):
                 # gloo also counts sends and receives, in which ranks may differ. NCCL's counts stay comparable.
                 if label == START or not self.collectives_are_queued:
-                    self._issued_at_meeting += self._issued()
+                    self._issued_base += self._issued()
                 self.failure = ""
                 if any(message.label != messages[0].label for message in messages):
                     raise RanksDisagree(f"The ranks cannot go on: {describe(messages)}.")
@@ -111,7 +111,7 @@ class Agreement:
         Rank 0's `action` is then served everywhere. Returns whether all ranks came to make the same write.
         """
         for messages in self._wait(Stance.WRITING, label, action):
-            if _is_fence_open(messages):
+            if messages[self._link.rank].stance is Stance.WRITING and _is_fence_open(messages):
                 break
         return _is_same_write(messages)
 
@@ -203,10 +203,11 @@ def _as_if_blocking(messages: list[Message]) -> list[Message]:
 
     Its requests would wait on its stream behind that collective, and hold up the gathers that the other needs first.
     """
-    least = min((each.issued for each in messages if each.stance < Stance.FAILED), default=0)
+    least = min((each.issued for each in messages if each.stance not in (Stance.FAILED, Stance.LEAVING)), default=0)
+    is_held_back = (each.stance in (Stance.ASKING, Stance.WRITING) and each.issued > least for each in messages)
     return [
-        Message(Stance.ABSENT, issued=each.issued) if each.stance is Stance.ASKING and each.issued > least else each
-        for each in messages
+        Message(Stance.ABSENT, issued=each.issued) if held_back else each
+        for each, held_back in zip(messages, is_held_back, strict=True)
     ]
 
 

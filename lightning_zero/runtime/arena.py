@@ -28,7 +28,7 @@ def _map(size: int) -> mmap.mmap:
     return memory
 
 
-def allocate_state(numel: int, dtype: torch.dtype, place: torch.device) -> Tensor:
+def allocate_lasting(numel: int, dtype: torch.dtype, place: torch.device) -> Tensor:
     """Like `allocate`. Large host buffers get huge pages, which fault in faster, and go back to the system whole."""
     if place != HOST or numel * dtype.itemsize < _HUGE_PAGE:
         return allocate(numel, dtype, place)

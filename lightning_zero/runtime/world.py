@@ -38,6 +38,8 @@ class World:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if self.group else (0, 1)
         self.device: Device = device_for(target)
         self.before_write: list[Callable[[], None]] = []
+        self.await_readers: Callable[[], None] = lambda: None  # threads that copy shards; it starts no round
+        self.kept_for_others: object = None  # what ranks that are behind may ask for, until all start again
         self.in_lockstep = False  # every rank is making the same writes, so none is announced
         self.locksteps = 0  # how many have begun
         self.computing = False  # inside a training, validation, test or predict step
@@ -72,12 +74,18 @@ class World:
             return
         self._agreement.timeout = timeout.total_seconds()
         self._agreement.standing = []
-        self._agreement.collectives_are_queued = not self.device.is_host and "nccl" in dist.get_backend()
+        self._agreement.collectives_are_queued = self._uses_nccl
         self.meet(START)
+        self.kept_for_others = None
         if not self.device.is_host and not self._on_device:
             # Gradients have a communicator to themselves, so that a gather never queues behind them.
             for purpose in ("weights", "gradients"):
                 self._on_device[purpose] = self._new_device_collectives()
+
+    @property
+    def _uses_nccl(self) -> bool:
+        # `get_backend` says "undefined" of a group that was made without naming one.
+        return not self.device.is_host and "nccl" in dist.get_backend_config()
 
     @property
     def _transport_timeout(self) -> timedelta:
@@ -88,7 +96,7 @@ class World:
         return dist.new_group(backend="gloo", timeout=self._transport_timeout)
 
     def _new_device_collectives(self) -> Collectives:
-        if "nccl" not in dist.get_backend():
+        if not self._uses_nccl:
             return StagedCollectives(self._on_host)
         return Collectives(dist.new_group(backend="nccl", timeout=self._timeout, device_id=self.device.target))
 
@@ -163,6 +171,7 @@ class World:
         return signals.uninterrupted()
 
     def prepare_to_write(self) -> None:
+        self.await_readers()
         for callback in tuple(self.before_write):
             callback()
 

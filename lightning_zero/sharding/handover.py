@@ -27,7 +27,8 @@ def can_take_data(target: Tensor, value: Tensor) -> bool:
         source = value.source
         whole = source.copy_of_whole(value.device) if source.frozen is None else source.frozen
         Tensor.data.__set__(value, value.window.on(whole))  # type: ignore[attr-defined]
-    return _can_take_data(target, value)
+    with internals.without_torch_function():  # torch's own kernel asks no subclass
+        return _can_take_data(target, value)
 
 
 def _with_whole_weights(save: Callable[..., Any]) -> Callable[..., Any]:

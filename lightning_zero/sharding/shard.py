@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_zero.errors import RankLost
 from lightning_zero.runtime.agreement import Demand
-from lightning_zero.runtime.arena import allocate_state
+from lightning_zero.runtime.arena import allocate_lasting
 from lightning_zero.runtime.device import HOST, allocate
 from lightning_zero.runtime.world import World
 from lightning_zero_kernels.layout import chunk_size, span
@@ -43,7 +43,7 @@ class Shard:
     @classmethod
     def empty(cls, world: World, numel: int, dtype: torch.dtype, place: torch.device) -> "Shard":
         start, stop = span(numel, world.size, world.rank)
-        return cls(world, numel, dtype, allocate_state(stop - start, dtype, place))
+        return cls(world, numel, dtype, allocate_lasting(stop - start, dtype, place))
 
     def shown_by(self) -> "Source | None":
         """The source of the tensors that still show this shard, if there are any."""
@@ -106,6 +106,8 @@ class Shard:
         via = self.world.device.target if on_device else HOST
         if not demand.unanimous and not all_ranks_have(self.world, True):
             return
+        if verb == "take":
+            self.world.await_readers()  # this rank may be making no write of its own
         with self.world.serving(demand):
             if verb == "collect":
                 self._serve_collect(via, demand)
@@ -218,4 +220,4 @@ def prepare(world: World) -> None:
     """Lets a world serve shards."""
     if _freeze_casts not in world.before_write:
         world.before_write.append(_freeze_casts)
-    world.on_missing = lambda *_: all_ranks_have(world, False)
+    world.on_missing = lambda _, verb, *__: verb in ("collect", "take") and all_ranks_have(world, False)

@@ -24,7 +24,7 @@ from scenarios import Regressor, mlp, zero
 from torch import nn
 
 from lightning_zero.checkpoint import snapshot
-from lightning_zero.runtime.arena import allocate_state
+from lightning_zero.runtime.arena import allocate_lasting
 
 
 def delayed(owner, name, wait):
@@ -77,15 +77,28 @@ def test_later_saves_reuse_the_copy_once_it_is_written_and_fit_frees_it():
     history, buffers = History(), []
 
     def allocate(*arguments):
-        buffers.append(weakref.ref(buffer := allocate_state(*arguments)))
+        buffers.append(weakref.ref(buffer := allocate_lasting(*arguments)))
         return buffer
 
     callback = every_step("run", filename="{step}", monitor="step", save_top_k=3, save_last=False)
-    with delayed(os, "pwrite", lambda: time.sleep(0.005)), mock.patch.object(snapshot, "allocate_state", allocate):
+    with delayed(os, "pwrite", lambda: time.sleep(0.005)), mock.patch.object(snapshot, "allocate_lasting", allocate):
         fit(zero(async_checkpoint=True), module := model(), same_batch(3), callbacks=[history, callback])
     assert len(buffers) == 3 * len(list(module.parameters())) and all(each() is None for each in buffers)
     for step in (1, 2, 3):
         assert_equal(dict(contents(f"run/step={step}.ckpt")["state_dict"]), dict(history.weights[step]))
+
+
+@on_ranks(2)
+def test_an_edit_on_rank_zero_alone_waits_for_every_ranks_copy():
+    def save_and_edit(run):
+        run.save_checkpoint("a.ckpt")
+        if rank() == 0:
+            run.lightning_module.net[-1].weight.data.fill_(7)
+
+    history = History()
+    with delayed(snapshot, "copy_into", lambda: time.sleep(0.03 * rank())):
+        fit(zero(async_checkpoint=True), data=same_batch(1), callbacks=[history, At(1, save_and_edit)])
+    assert_equal(dict(contents("a.ckpt")["state_dict"]), dict(history.weights[1]))
 
 
 @on_ranks(2)

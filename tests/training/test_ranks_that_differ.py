@@ -1,7 +1,9 @@
 """Ranks may run different code. Where they truly cannot go on, the error says who waits for what."""
 
+import gc
 import os
 import time
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -123,6 +125,29 @@ def test_a_read_after_another_rank_has_exited_names_full_state_dict(tmp_path):
         with pytest.raises(RankLost, match="full_state_dict"):
             module.net[0].weight.sum()
     (tmp_path / "gone").touch()
+
+
+@on_ranks(2, limit=60)
+def test_a_rank_that_fails_and_starts_again_at_once_hangs_no_other():
+    class Failing(Regressor):
+        def training_step(self, batch, index):
+            if index == 1 and self.when == "forward":
+                time.sleep(1 - rank())
+                assert rank() == 0, "a bad batch"
+            return self.loss(batch)
+
+        def on_before_optimizer_step(self, optimizer):
+            assert (rank(), self.global_step) != (1, 1), "a bad batch"
+
+    for Failing.when in ("step", "forward"):  # noqa: B020
+        with pytest.raises((RankLost, RanksDisagree, AssertionError)):
+            fitted(Failing)(zero())
+        gc.collect()
+        for _ in range(2):  # the other rank may take this one's start for the end of its own run
+            with suppress(RanksDisagree):
+                weights = fitted(limit_train_batches=1)(zero())
+                break
+        assert weights.pop("net.0.weight").isfinite().all()
 
 
 @on_ranks(2)
