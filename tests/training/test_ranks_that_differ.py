@@ -131,7 +131,7 @@ def test_a_read_after_another_rank_has_exited_names_full_state_dict(tmp_path):
 def test_a_rank_that_fails_and_starts_again_at_once_hangs_no_other():
     class Failing(Regressor):
         def training_step(self, batch, index):
-            if index == 1 and self.when == "forward":
+            if index == 1 and when == "forward":
                 time.sleep(1 - rank())
                 assert rank() == 0, "a bad batch"
             return self.loss(batch)
@@ -139,7 +139,7 @@ def test_a_rank_that_fails_and_starts_again_at_once_hangs_no_other():
         def on_before_optimizer_step(self, optimizer):
             assert (rank(), self.global_step) != (1, 1), "a bad batch"
 
-    for Failing.when in ("step", "forward"):  # noqa: B020
+    for when in ("step", "forward"):
         with pytest.raises((RankLost, RanksDisagree, AssertionError)):
             fitted(Failing)(zero())
         gc.collect()
