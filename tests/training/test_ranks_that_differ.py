@@ -129,19 +129,19 @@ def test_a_read_after_another_rank_has_exited_names_full_state_dict(tmp_path):
 
 @on_ranks(2, limit=60)
 def test_a_rank_that_fails_and_starts_again_at_once_hangs_no_other():
-    class Failing(Regressor):
+    class FailingInForward(Regressor):
         def training_step(self, batch, index):
-            if index == 1 and when == "forward":
-                time.sleep(1 - rank())
-                assert rank() == 0, "a bad batch"
+            time.sleep(rank() == 0)
+            assert rank() == 0, "a bad batch"
             return self.loss(batch)
 
+    class FailingBeforeTheStep(Regressor):
         def on_before_optimizer_step(self, optimizer):
             assert (rank(), self.global_step) != (1, 1), "a bad batch"
 
-    for when in ("step", "forward"):
+    for failing in (FailingBeforeTheStep, FailingInForward):
         with pytest.raises((RankLost, RanksDisagree, AssertionError)):
-            fitted(Failing)(zero())
+            fitted(failing)(zero())
         gc.collect()
         for _ in range(2):  # the other rank may take this one's start for the end of its own run
             with suppress(RanksDisagree):
