@@ -31,7 +31,9 @@ def _is_wait(node):
     if not isinstance(node, ast.Call):
         return False
     callees = [node.func.body, node.func.orelse] if isinstance(node.func, ast.IfExp) else [node.func]
-    return any(_WAITING.search(ast.unparse(callee)) for callee in callees)
+    names = {ast.unparse(callee) for callee in callees}
+    # `checkpoint/test_async.py` needs each wait for the checkpoint writer's copy.
+    return any(_WAITING.search(name) and not name.endswith(".await_readers") for name in names)
 
 
 def _functions(scope, prefix=""):
