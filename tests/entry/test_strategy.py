@@ -20,6 +20,8 @@ import lightning_zero
 from lightning_zero import ZeroMonitor, ZeroStrategy, full_state_dict
 from lightning_zero.engine.options import Offload
 from lightning_zero.runtime import host, progress
+from lightning_zero.runtime.device import CudaDevice
+from lightning_zero_kernels import reference
 
 
 @pytest.mark.parametrize(
@@ -181,3 +183,12 @@ def test_imports_run_one_way_and_only_adapters_import_lightning():
                 for top, below, *_ in (f"{prefix}{alias.name}.".split(".") for alias in node.names):
                     assert top not in ("lightning", "pytorch_lightning", "lightning_fabric"), file
                     assert top != "lightning_zero" or below in LAYERS[: level + 1], (file, below)
+
+
+@on_ranks(1)
+def test_torch_operations_stand_in_when_triton_cannot_start():
+    from triton.runtime import driver
+
+    failure = mock.PropertyMock(side_effect=RuntimeError("Failed to find C compiler"))
+    with mock.patch.object(type(driver), "active", failure), pytest.warns(UserWarning, match="find C compiler"):
+        assert CudaDevice(torch.device("cuda", 0)).kernels is reference
